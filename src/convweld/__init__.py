@@ -1,0 +1,6 @@
+"""Faster ConvNet training in PyTorch: `convweld.fuse(model)`."""
+
+from convweld.runtime.context import backend, record
+
+__version__ = "0.1.0"
+__all__ = ["backend", "record"]

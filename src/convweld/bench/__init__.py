@@ -1,0 +1,1 @@
+"""Benchmarks: cases, peers, timing and tables."""

@@ -1,0 +1,1 @@
+"""The ops. Each folder uses the same file names; docs/design.md lists them."""

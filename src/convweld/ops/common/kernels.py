@@ -1,0 +1,81 @@
+"""Device functions that several kernels share."""
+
+import triton
+import triton.language as tl
+
+from convweld.runtime import settings
+
+INTERPRETED = tl.constexpr(settings.interpreting())
+
+
+@triton.jit
+def aligned(count: tl.tensor, ALIGN: tl.constexpr) -> tl.tensor:
+    """`count`, a multiple of ALIGN, in a form from which the compiler can tell, so that it emits wide loads."""
+    return count // ALIGN * ALIGN
+
+
+@triton.jit
+def divide(dividend: tl.tensor, multiplier: tl.tensor, shift: tl.tensor) -> tl.tensor:
+    """Divide integers in [0, 2³¹) in three instructions, by the divisor given to `sizes.divider`."""
+    unsigned = dividend.to(tl.uint32)
+    high = tl.umulhi(unsigned, multiplier.to(tl.uint32, bitcast=True))
+    return ((high + unsigned) >> shift.to(tl.uint32)).to(tl.int32)
+
+
+@triton.jit
+def narrow(value: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """Round float32 to the nearest value of `dtype`. The interpreter truncates to bfloat16, so it is helped."""
+    if INTERPRETED and dtype == tl.bfloat16:
+        bits = value.to(tl.uint32, bitcast=True)
+        bits = tl.where(value == value, bits + 0x7FFF + ((bits >> 16) & 1), 0x7FC00000)
+        return (bits >> 16).to(tl.uint16).to(tl.bfloat16, bitcast=True)
+    else:
+        return value.to(dtype)
+
+
+@triton.jit
+def _round_to_tf32(value: tl.tensor) -> tl.tensor:
+    rounded = ((value.to(tl.int32, bitcast=True) + 0x1000) & -0x2000).to(tl.float32, bitcast=True)
+    return tl.where(value == value, rounded, value)
+
+
+@triton.jit
+def dot(left: tl.tensor, right: tl.tensor, total: tl.tensor, TF32: tl.constexpr) -> tl.tensor:
+    """total + left @ right in float32. TF32 says whether float32 operands may be rounded for the tensor cores."""
+    if INTERPRETED:  # its bfloat16 product is wrong
+        return tl.dot(left.to(tl.float32), right.to(tl.float32), total, input_precision="ieee")
+    elif left.dtype != tl.float32:
+        return tl.dot(left, right, total)
+    elif TF32:  # the tensor cores truncate, which would shrink every product
+        return tl.dot(_round_to_tf32(left), _round_to_tf32(right), total, input_precision="tf32")
+    else:
+        return tl.dot(left, right, total, input_precision="ieee")
+
+
+@triton.jit
+def merge_moments(
+    count: tl.tensor, mean: tl.tensor, m2: tl.tensor, new_count: tl.tensor, new_mean: tl.tensor, new_m2: tl.tensor
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Join two sets' (count, mean, sum of squared deviations). Either may be empty."""
+    total = count + new_count
+    share = new_count / tl.maximum(total, 1.0)
+    gap = new_mean - mean
+    return total, mean + gap * share, m2 + new_m2 + gap * count * share * gap
+
+
+@triton.jit
+def store_moments(
+    moments_ptr: tl.tensor,
+    part: tl.tensor,
+    channel: tl.tensor,
+    channels: tl.tensor,
+    count: tl.tensor,
+    mean: tl.tensor,
+    m2: tl.tensor,
+) -> None:
+    """Write one part of the float32 [parts, 3, channels] array that batch norm's finalize merges."""
+    at = moments_ptr + part.to(tl.int64) * 3 * channels + channel
+    inside = channel < channels
+    tl.store(at, tl.zeros_like(mean) + count, mask=inside)
+    tl.store(at + channels, mean, mask=inside)
+    tl.store(at + 2 * channels, m2, mask=inside)

@@ -1,0 +1,33 @@
+"""Integer arithmetic for launch rules."""
+
+import math
+
+
+def ceil_div(count: int, size: int) -> int:
+    return -(-count // size)
+
+
+def power_of_two(count: int) -> int:
+    """The least power of two that is at least `count`."""
+    return 1 << max(count - 1, 0).bit_length()
+
+
+def alignment(*counts: int) -> int:
+    """The largest of 1, 2, 4 and 8 that divides every count: how many elements one load may take."""
+    return math.gcd(8, *counts)
+
+
+def fitting_block(count: int, smallest: int, largest: int) -> int:
+    """The largest power of two in the range whose tiles cover `count` with at most a quarter of their lanes idle."""
+    least = ceil_div(count, smallest) * smallest
+    block = largest
+    while block > smallest and ceil_div(count, block) * block > 1.34 * least:
+        block //= 2
+    return block
+
+
+def divider(divisor: int) -> tuple[int, int]:
+    """The multiplier (as a signed 32-bit integer) and shift with which `kernels.divide` divides by `divisor`."""
+    shift = (divisor - 1).bit_length()
+    multiplier = (1 << 32) * ((1 << shift) - divisor) // divisor + 1
+    return multiplier - (1 << 32) * (multiplier >= 1 << 31), shift

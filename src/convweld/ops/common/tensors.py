@@ -1,0 +1,56 @@
+"""Bringing tensors into the form that kernels expect."""
+
+import torch
+from torch import Tensor
+
+FLOATS = (torch.bfloat16, torch.float16, torch.float32)
+CHANNELS_LAST = torch.channels_last
+Shape = tuple[int, int, int, int]
+
+_PLAIN = (Tensor, torch.nn.Parameter)
+_functorch_level = torch._C._functorch.maybe_current_level
+_forward_ad = torch.autograd.forward_ad
+
+
+def is_plain(tensor: object) -> bool:
+    """Whether this is a tensor with memory of its own: no subclass (DTensor, FakeTensor) and no proxy."""
+    return type(tensor) in _PLAIN
+
+
+def is_transformed() -> bool:
+    """Whether torch.func, forward-mode differentiation or torch.jit.trace needs to see standard operators."""
+    return _functorch_level() is not None or _forward_ad._current_level >= 0 or torch._C._is_tracing()
+
+
+def nhwc(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """The tensor in `dtype`, dense, channels-last and aligned to 16 bytes: itself if it is, and else one copy."""
+    if tensor.dtype is dtype and tensor.is_contiguous(memory_format=CHANNELS_LAST) and not tensor.data_ptr() & 15:
+        return tensor
+    return tensor.to(dtype, memory_format=CHANNELS_LAST, copy=True)
+
+
+def empty_nhwc(shape: Shape, dtype: torch.dtype, device: torch.device) -> Tensor:
+    return torch.empty(shape, dtype=dtype, device=device, memory_format=CHANNELS_LAST)
+
+
+def is_channels_last(tensor: Tensor) -> bool:
+    """Whether a tensor is a feature map with channels innermost, as opposed to NCHW or to both at once."""
+    return (
+        tensor.dim() == 4
+        and not tensor.is_contiguous()
+        and tensor.stride(1)
+        < min(
+            (stride for size, stride in zip(tensor.shape[2:], tensor.stride()[2:], strict=True) if size > 1), default=0
+        )
+    )
+
+
+def compute_dtype(dtype: torch.dtype, autocast: torch.dtype | None) -> torch.dtype:
+    """The dtype in which a convolution takes an operand: autocast lowers every float but float64."""
+    return autocast if autocast is not None and dtype in FLOATS else dtype
+
+
+def autocast_dtype(device_type: str) -> torch.dtype | None:
+    if device_type != "meta" and torch.is_autocast_enabled(device_type):
+        return torch.get_autocast_dtype(device_type)
+    return None

@@ -1,0 +1,1 @@
+"""Dense convolution inside a unit."""

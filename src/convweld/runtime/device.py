@@ -1,0 +1,76 @@
+"""What planning knows about a device. Rules take this record as data, so they can be tested for absent hardware."""
+
+import functools
+import importlib.util
+from dataclasses import dataclass
+
+import torch
+
+from convweld.runtime import rehearsal, settings
+
+
+@dataclass(frozen=True)
+class Device:
+    kind: str  # "cuda", "hip", or the torch device type of anything else
+    name: str = ""
+    arch: str = ""  # "sm_90", "gfx942"
+    index: int = -1
+    # The defaults shape launches in Triton's interpreter: small, so that small inputs span several programs.
+    processors: int = 2
+    warp_size: int = 32
+    max_threads: int = 1024
+    shared_bytes: int = 64 * 1024  # for one program
+    l2_bytes: int = 1024 * 1024
+
+    @property
+    def is_gpu(self) -> bool:
+        return self.kind in ("cuda", "hip")
+
+    @property
+    def capability(self) -> int:
+        """NVIDIA's compute capability, as in 90; 0 on other hardware."""
+        return int(self.arch.removeprefix("sm_")) if self.kind == "cuda" else 0
+
+    def warps(self, threads: int) -> int:
+        """How many warps make up a program of about this many threads."""
+        return max(1, min(threads, self.max_threads) // self.warp_size)
+
+
+def describe(device: torch.device) -> Device:
+    if device.type == "cuda":
+        return _describe_gpu(torch.cuda.current_device() if device.index is None else device.index)
+    if device.type == "meta" and (current := rehearsal.current()):
+        return current.device
+    return Device(device.type, device.type)
+
+
+@functools.cache
+def _describe_gpu(index: int) -> Device:
+    found = torch.cuda.get_device_properties(index)
+    hip = torch.version.hip is not None
+    return Device(
+        kind="hip" if hip else "cuda",
+        name=found.name,
+        arch=found.gcnArchName.split(":")[0] if hip else f"sm_{found.major}{found.minor}",
+        index=index,
+        processors=found.multi_processor_count,
+        warp_size=found.warp_size,
+        shared_bytes=getattr(found, "shared_memory_per_block_optin", Device.shared_bytes),
+        l2_bytes=found.L2_cache_size,
+    )
+
+
+@functools.cache
+def has_triton() -> bool:
+    return importlib.util.find_spec("triton") is not None
+
+
+def triton_refusals(device: Device, *, named: bool) -> list[str]:
+    """Why no Triton kernel can run on this device. The interpreter is slow, so it serves only when asked by name."""
+    if not has_triton():
+        return ["Triton is not installed"]
+    if device.kind == "cuda" and device.capability < 80:
+        return [f"{device.name} is older than compute capability 8.0"]
+    if device.is_gpu or (named and device.kind == "cpu" and settings.interpreting()):
+        return []
+    return [f"the tensors are on {device.kind}, not on a GPU"]

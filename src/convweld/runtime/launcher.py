@@ -1,0 +1,75 @@
+"""Direct kernel launches. All use of Triton's low-level launcher, which differs between releases, is in this file."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+
+from convweld.runtime import rehearsal
+from convweld.runtime.device import Device
+
+_COMPILER_OPTIONS = ("num_warps", "num_stages", "maxnreg")
+_current_device: Callable[[], int] = getattr(torch._C, "_cuda_getDevice", torch.cuda.current_device)
+_current_stream: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None)
+
+
+def kernel(function: Callable[..., None]) -> Any:
+    """`triton.jit`, but integers annotated `tl.int32` or `tl.int64` never cause a new compilation."""
+    sizes = [name for name, kind in function.__annotations__.items() if kind is tl.int32 or kind is tl.int64]
+    return triton.jit(function, do_not_specialize=sizes)
+
+
+class Launch:
+    """A kernel bound to its grid and to its trailing arguments, given by name. A call passes the leading ones.
+
+    The first call compiles. Later calls skip Triton's dispatch, so they must pass tensors of the same dtypes and
+    16-byte alignment, and None in the same places: a plan's key has to guarantee that.
+    """
+
+    __slots__ = ("_direct", "_index", "_prefix", "_trailing", "arguments", "grid", "kernel")
+
+    def __init__(self, kernel: Any, device: Device, grid: tuple[int, ...], **arguments: Any) -> None:
+        self.kernel = kernel
+        self.grid = (*grid, 1, 1)[:3]
+        self.arguments = arguments
+        self._index = device.index
+        self._direct: Callable[..., None] | None = None
+        names = kernel.arg_names[len(kernel.arg_names) - sum(name not in _COMPILER_OPTIONS for name in arguments) :]
+        self._trailing = tuple(arguments[name] for name in names)
+
+    def __call__(self, *leading: Any) -> None:
+        direct = self._direct
+        if direct is not None and _current_device() == self._index:
+            x, y, z = self.grid
+            direct(x, y, z, _current_stream(self._index), *self._prefix, *leading, *self._trailing)
+        elif current := rehearsal.current():
+            current.launches.append((self, leading))
+        elif self._index < 0:
+            import numpy
+
+            # The interpreter computes in NumPy, which warns of the infinities and NaNs that a GPU passes quietly.
+            with numpy.errstate(all="ignore"):
+                self.kernel[self.grid](*leading, **self.arguments)
+        else:
+            with torch.cuda.device(self._index):
+                self._bind(self.kernel[self.grid](*leading, **self.arguments))
+
+    def _bind(self, compiled: Any) -> None:
+        """Keep the shortest way into the compiled kernel. Where none is known, calls go on through Triton's dispatch."""
+        run = getattr(compiled, "run", None)
+        release = tuple(int(part) for part in triton.__version__.split(".")[:2])
+        if run is None or _current_stream is None or release > (3, 8):
+            return
+        no_hooks = (compiled.packed_metadata, None, None, None)
+        if (
+            release == (3, 6)
+            and torch.version.hip is None
+            and not (run.global_scratch_size or run.profile_scratch_size)
+        ):
+            self._prefix = (compiled.function, run.launch_cooperative_grid, run.launch_pdl, None, None, *no_hooks)
+            self._direct = run.launch
+        else:
+            self._prefix = (compiled.function, *no_hooks)
+            self._direct = run

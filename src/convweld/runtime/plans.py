@@ -1,0 +1,58 @@
+"""The cache that lets a repeated call plan nothing."""
+
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple, TypeVar
+
+from convweld.runtime import settings
+
+Plan = TypeVar("Plan")
+
+
+class CacheInfo(NamedTuple):
+    hits: int
+    misses: int
+    size: int
+    capacity: int
+
+
+class PlanCache:
+    """A thread-safe map that drops its least recently used plan when full. Plans hold no device memory."""
+
+    def __init__(self, capacity: int) -> None:
+        self._capacity = capacity
+        self._plans: OrderedDict[Hashable, Any] = OrderedDict()
+        self._lock = threading.Lock()
+        self._hits = self._misses = 0
+
+    def get(self, build: Callable[..., Plan], *arguments: Hashable) -> Plan:
+        """`build(*arguments)`, made once. The key is the function, its arguments and the settings in force."""
+        key = (build, arguments, settings.fingerprint())
+        # A hit takes no lock: each step is atomic, and a plan evicted between them is still a good plan.
+        plan = self._plans.get(key)
+        if plan is not None:
+            self._hits += 1
+            try:  # noqa: SIM105 (contextlib.suppress would double the cost of a hit)
+                self._plans.move_to_end(key)
+            except KeyError:
+                pass
+            return plan
+        plan = build(*arguments)
+        with self._lock:
+            self._misses += 1
+            plan = self._plans.setdefault(key, plan)
+            while len(self._plans) > self._capacity:
+                self._plans.popitem(last=False)
+        return plan
+
+    def info(self) -> CacheInfo:
+        return CacheInfo(self._hits, self._misses, len(self._plans), self._capacity)
+
+    def clear(self) -> None:
+        with self._lock:
+            self._plans.clear()
+            self._hits = self._misses = 0
+
+
+cache = PlanCache(capacity=4096)

@@ -1,0 +1,127 @@
+"""Which kernels exist, why each would refuse a problem, and the choice between them."""
+
+import importlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+import torch
+
+from convweld.runtime import settings
+from convweld.runtime.context import BACKENDS, Call
+from convweld.runtime.device import Device, triton_refusals
+from convweld.runtime.errors import BackendError
+
+
+class Problem(Protocol):
+    @property
+    def device(self) -> Device: ...
+    @property
+    def dtype(self) -> torch.dtype: ...
+    @property
+    def layout(self) -> str: ...
+
+
+def _no_reasons(problem: Any) -> list[str]:
+    return []
+
+
+@dataclass(frozen=True)
+class Deferred:
+    """A builder named "module:function" and imported at first use, so that convweld imports without Triton."""
+
+    path: str
+
+    def __call__(self, problem: Any) -> Any:
+        module, function = self.path.split(":")
+        return getattr(importlib.import_module(module), function)(problem)
+
+
+@dataclass(frozen=True)
+class Kernel:
+    op: str
+    stage: str  # "forward", or the name of a backward pass
+    backend: str
+    name: str
+    build: Callable[[Any], Any]  # problem -> what runs it; a `kernel` attribute on that names the variant chosen
+    dtypes: tuple[torch.dtype, ...] | None = None  # None for all
+    layouts: tuple[str, ...] | None = None
+    refuses: Callable[[Any], list[str]] = _no_reasons  # why it cannot serve a problem
+    yields: Callable[[Any], list[str]] = _no_reasons  # why the automatic choice should prefer the vendor
+
+    def refusals(self, problem: Problem, *, named: bool) -> list[str]:
+        reasons = []
+        if self.backend == "triton":
+            reasons += triton_refusals(problem.device, named=named)
+        elif self.backend == "vendor" and not named:
+            if settings.vendor_disabled(self.op):
+                reasons.append("CONVWELD_DISABLE_VENDOR turns it off")
+            if not problem.device.is_gpu:
+                reasons.append(f"the tensors are on {problem.device.kind}, not on a GPU")
+        if self.dtypes is not None and problem.dtype not in self.dtypes:
+            reasons.append(f"no kernel for {problem.dtype}")
+        if self.layouts is not None and problem.layout not in self.layouts:
+            reasons.append(f"no kernel for the {problem.layout} layout")
+        return reasons or self.refuses(problem)
+
+
+class Stage(NamedTuple):
+    """A planned pass: what runs it, and how it shows in a recording."""
+
+    run: Any
+    call: Call
+
+
+def _overlap(first: tuple[Any, ...] | None, second: tuple[Any, ...] | None) -> bool:
+    return first is None or second is None or bool(set(first) & set(second))
+
+
+class Registry:
+    def __init__(self) -> None:
+        self.kernels: list[Kernel] = []
+
+    def register(self, new: Kernel) -> None:
+        if new.backend not in BACKENDS:
+            raise ValueError(f"{new.name}: unknown back end {new.backend!r}")
+        for old in self.kernels:
+            if old.build == new.build and old.backend != new.backend:
+                raise ValueError(f"{new.name}: one function is registered as {old.backend} and as {new.backend}")
+            same_pass = (old.op, old.stage, old.backend) == (new.op, new.stage, new.backend)
+            if same_pass and _overlap(old.dtypes, new.dtypes) and _overlap(old.layouts, new.layouts):
+                raise ValueError(f"{new.name}: {old.name} already serves {new.op} {new.stage} on {new.backend}")
+        self.kernels.append(new)
+
+    def choose(self, op: str, stage: str, problem: Problem, named: str | None, *, strict: bool) -> tuple[Kernel, str]:
+        """The kernel for a pass, and why earlier back ends were passed over.
+
+        A named back end that cannot serve raises if `strict`, and else leaves the choice to the rules.
+        """
+        willing: dict[str, Kernel] = {}
+        reasons = {backend: [f"no {op} {stage} kernel"] for backend in BACKENDS}
+        for kernel in self.kernels:
+            if (kernel.op, kernel.stage) == (op, stage) and kernel.backend not in willing:
+                reasons[kernel.backend] = kernel.refusals(problem, named=kernel.backend == named)
+                if not reasons[kernel.backend]:
+                    willing[kernel.backend] = kernel
+        if named in willing:
+            return willing[named], ""
+        if not willing or (named and strict):
+            listed = "".join(f"\n  {name}: {'; '.join(found) or 'can serve it'}" for name, found in reasons.items())
+            subject = f"the {named} back end cannot" if named else "no back end can"
+            raise BackendError(f"{subject} run {op} {stage}:{listed}")
+        if "triton" in willing and "vendor" in willing:
+            reasons["triton"] = willing["triton"].yields(problem)
+        chosen = next(backend for backend in BACKENDS if not reasons[backend])
+        passed_over = [reason for backend in BACKENDS[: BACKENDS.index(chosen)] for reason in reasons[backend]]
+        absent = f"no {op} {stage} kernel"
+        return willing[chosen], "; ".join(dict.fromkeys(reason for reason in passed_over if reason != absent))
+
+    def plan(self, op: str, stage: str, problem: Problem, named: str | None, *, strict: bool) -> Stage:
+        """Choose a kernel and build it for the problem. Nothing is compiled or launched yet."""
+        kernel, reason = self.choose(op, stage, problem, named, strict=strict)
+        run = kernel.build(problem)
+        direction = "forward" if stage == "forward" else "backward"
+        return Stage(run, Call(op, direction, kernel.backend, getattr(run, "kernel", kernel.name), reason))
+
+
+registry = Registry()

@@ -1,0 +1,33 @@
+"""Every environment variable that convweld reads."""
+
+import os
+from pathlib import Path
+
+# os.environ.get encodes its key at each call, which is too slow for a value that every plan key holds.
+_raw_environment = getattr(os.environ, "_data", os.environ)
+_DISABLE_VENDOR = os.environ.encodekey("CONVWELD_DISABLE_VENDOR")
+
+
+def fingerprint() -> object:
+    """A hashable value that changes with any setting that plans depend on."""
+    return _raw_environment.get(_DISABLE_VENDOR)
+
+
+def vendor_disabled(op: str) -> bool:
+    """Whether CONVWELD_DISABLE_VENDOR (`all`, or op names with commas between) covers this op."""
+    names = {name.strip().lower() for name in os.environ.get("CONVWELD_DISABLE_VENDOR", "").split(",")}
+    return "all" in names or op in names
+
+
+def interpreting() -> bool:
+    """Whether Triton runs kernels on the CPU. Triton reads this once, when it is imported."""
+    return os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "true", "on", "yes", "y")
+
+
+def cache_folder() -> Path:
+    """Where tuned plans are kept: CONVWELD_CACHE_DIR, else the platform's cache folder."""
+    if folder := os.environ.get("CONVWELD_CACHE_DIR"):
+        return Path(folder)
+    from platformdirs import user_cache_path
+
+    return user_cache_path("convweld")
