@@ -1,0 +1,29 @@
+# Each target makes .venv and installs what it needs there, again whenever pyproject.toml changes.
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test lint tables
+
+demo: .venv/demo.stamp
+	$(BIN)/python -m convweld demo $(ARGS)
+
+# Every worker loads PyTorch, and on a GPU holds a context of its own.
+test: .venv/dev.stamp
+	$(BIN)/python -m pytest -n auto --maxprocesses 8 $(ARGS)
+
+lint: .venv/dev.stamp
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+tables: .venv/demo.stamp
+	$(BIN)/python -m convweld.bench.tables
+
+$(BIN)/pip:
+	$(PYTHON) -m venv .venv
+
+# The dev extra includes the demo extra.
+.venv/demo.stamp .venv/dev.stamp: .venv/%.stamp: pyproject.toml | $(BIN)/pip
+	$(BIN)/python -m pip install -e ".[$*]"
+	touch $(sort $@ .venv/demo.stamp)
