@@ -1,4 +1,4 @@
-"""Clocks for benchmarks. Each returns a median, in microseconds."""
+"""Clocks for benchmarks. Unless said, each returns a median, in microseconds."""
 
 import statistics
 import time
@@ -10,7 +10,7 @@ _FLUSH_BYTES = 256 * 1024 * 1024
 
 
 def device_time(run: Callable[[], object], repeats: int = 15) -> float:
-    """GPU time of `run` with a cold L2 cache. The GPU is kept busy while the host queues it, so host time is left out."""
+    """GPU time of `run` with a cold L2 cache. The GPU is busy while the host queues it, so host time is left out."""
     flush = torch.empty(_FLUSH_BYTES, dtype=torch.uint8, device="cuda")
     run()
     events = []
@@ -40,13 +40,22 @@ def wall_time(run: Callable[[], object], calls: int, rounds: int = 5) -> float:
     return statistics.median(times) * 1e6
 
 
+def seconds(run: Callable[[], object]) -> float:
+    """Wall time of a single call, with no warm-up, in seconds."""
+    synchronize()
+    start = time.perf_counter()
+    run()
+    synchronize()
+    return time.perf_counter() - start
+
+
 def synchronize() -> None:
     if torch.cuda.is_available():
         torch.cuda.synchronize()
 
 
 def copy_bandwidth() -> float:
-    """Bytes read plus written per microsecond by a large device-to-device copy: the ceiling of a memory-bound kernel."""
+    """Bytes read plus written per microsecond by a large device-to-device copy: a memory-bound kernel's ceiling."""
     source = torch.randn(_FLUSH_BYTES, device="cuda")
     target = torch.empty_like(source)
     return 2 * source.nbytes / device_time(lambda: target.copy_(source))
