@@ -1,0 +1,109 @@
+"""The public depthwise convolutions."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from convweld.ops.common.tensors import autocast_dtype, compute_dtype, is_plain, is_transformed
+from convweld.ops.depthwise import checks, library, reference
+from convweld.ops.depthwise.autograd import Depthwise, dense, run_forward
+from convweld.ops.depthwise.checks import Geometry, described
+from convweld.ops.depthwise.passes import OP
+from convweld.runtime import plans
+from convweld.runtime.context import Call, state
+from convweld.runtime.errors import InputError
+
+Sizes = int | Sequence[int]
+Padding = int | str | Sequence[int | Sequence[int]]
+
+
+def depthwise_conv2d(
+    x: Tensor, weight: Tensor, bias: Tensor | None = None, stride: Sizes = 1, padding: Padding = 0, dilation: Sizes = 1
+) -> Tensor:
+    """`F.conv2d` with as many groups as `x` has channels.
+
+    `x` is (batch, channels, height, width), with or without the batch, and `weight` is (channels × multiplier, 1,
+    height, width). `padding` is an integer, one integer an axis, ((top, bottom), (left, right)), "valid", or "same",
+    which gives ceil(size / stride) outputs an axis.
+    """
+    return _convolve(2, x, weight, bias, stride, padding, dilation)
+
+
+def depthwise_conv1d(
+    x: Tensor, weight: Tensor, bias: Tensor | None = None, stride: Sizes = 1, padding: Padding = 0, dilation: Sizes = 1
+) -> Tensor:
+    """`F.conv1d` with as many groups as `x` has channels.
+
+    `x` is (batch, channels, length), with or without the batch, and `weight` is (channels × multiplier, 1, length).
+    `padding` is an integer, ((before, after),), "valid", or "same", which gives ceil(length / stride) outputs.
+    """
+    return _convolve(1, x, weight, bias, stride, padding, dilation)
+
+
+def _convolve(axes: int, x: Tensor, weight: Tensor, bias: Tensor | None, *arguments: Any) -> Tensor:
+    plain = is_plain(x) and is_plain(weight) and (bias is None or is_plain(bias))
+    if not plain:
+        for name, value in (("x", x), ("weight", weight), ("bias", x if bias is None else bias)):
+            if not isinstance(value, Tensor):
+                raise InputError(f"{name}: expected a tensor, got {type(value).__name__}")
+    try:
+        found = checks.geometry(axes, *arguments)
+    except InputError as error:
+        raise InputError(f"{error} {checks.shapes(x.shape, weight.shape)}") from None
+    autocast = autocast_dtype(x.device.type)
+    tensors = (described(x), described(weight), None if bias is None else described(bias))
+    runnable = plain and x.is_floating_point() and x.numel() != 0
+
+    if torch.compiler.is_compiling():
+        checks.check(*tensors, found, autocast)
+        # In torch 2.11, `is_exporting()` is true under torch.compile as well.
+        if runnable and not (torch.compiler._is_exporting_flag or torch._C._are_functorch_transforms_active()):
+            return _traced(x.to(compute_dtype(x.dtype, autocast)), weight, bias, found)
+        return _standard(x, weight, bias, found)
+    context = state.context
+    if not runnable or is_transformed():
+        if not torch.jit.is_tracing():  # where sizes are tensors
+            checks.check(*tensors, found, autocast)
+        context.note(Call(OP, "forward", "reference", "native", "the call needs standard operators"))
+        return _standard(x, weight, bias, found)
+
+    passes = plans.cache.get(checks.plan_call, *tensors, found, autocast, None, context.backend)
+    maps, filters = _as_2d(axes, x, weight)
+    maps = dense(maps, passes.problem.dtype, passes.problem.memory_format)
+    if torch.is_grad_enabled() and (
+        x.requires_grad or weight.requires_grad or (bias is not None and bias.requires_grad)
+    ):
+        y = Depthwise.apply(maps, filters, bias, passes)
+    else:
+        y = run_forward(passes, maps, passes.pack(filters), bias, context)
+    return _like_input(axes, y, x)
+
+
+def _as_2d(axes: int, x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+    x = x if x.dim() == axes + 2 else x.unsqueeze(0)
+    return (x, weight) if axes == 2 else (x.unsqueeze(2), weight.unsqueeze(2))
+
+
+def _like_input(axes: int, y: Tensor, x: Tensor) -> Tensor:
+    y = y if axes == 2 else y.squeeze(2)
+    return y if x.dim() == axes + 2 else y.squeeze(0)
+
+
+def _standard(x: Tensor, weight: Tensor, bias: Tensor | None, found: Geometry) -> Tensor:
+    padding = found.pairs(x.shape[-len(found.stride) :], weight.shape[2:])
+    return reference.convolve(x, weight, bias, found.stride, padding, found.dilation)
+
+
+def _traced(x: Tensor, weight: Tensor, bias: Tensor | None, found: Geometry) -> Tensor:
+    axes = len(found.stride)
+    maps, filters = _as_2d(axes, x, weight)
+    channels_last = axes == 2 and (
+        checks.suggests_channels_last(maps.shape, maps.stride())
+        or checks.suggests_channels_last(filters.shape, filters.stride())
+    )
+    stride, pairs, dilation = found if axes == 2 else found.as_2d()
+    padding = None if pairs is None else [*pairs[0], *pairs[1]]
+    y = library.depthwise(maps, filters, bias, [*stride], padding, [*dilation], channels_last, state.context.backend)
+    return _like_input(axes, y, x)

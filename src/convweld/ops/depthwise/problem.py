@@ -1,0 +1,139 @@
+"""The description of a depthwise convolution. A 1-D convolution is a 2-D one of height 1."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+
+from convweld.ops.common.tensors import Pair, Shape
+from convweld.runtime.device import Device
+
+Padding = tuple[Pair, Pair]  # (top, bottom), (left, right)
+
+
+@dataclass(frozen=True)
+class Axis:
+    """One spatial axis of a pass: tap k joins output o to input i where o·down + k·dilation − pad = i·up.
+
+    Forward has `down` for its stride. The data gradient is the same filter with `up` for its stride and its taps
+    reversed. Kernels take this record as a compile-time constant.
+    """
+
+    taps: int
+    down: int
+    up: int
+    dilation: int
+    pad: int
+
+    @property
+    def lead(self) -> int:
+        """How many inputs before the first one the window of output 0 starts."""
+        return self.pad // self.up
+
+    @property
+    def phase(self) -> int:
+        return self.pad % self.up
+
+    @property
+    def depth(self) -> int:
+        """How many steps of `down` inputs and `up` outputs one window spans."""
+        return (self.reach(self.up) - 1) // self.down + 1
+
+    def reach(self, outputs: int) -> int:
+        """How many inputs, `dilation` apart, feed this many outputs, as far apart."""
+        return ((outputs - 1) * self.down + self.taps - 1 - self.phase) // self.up + 1
+
+    def transposed(self) -> "Axis":
+        return Axis(self.taps, self.up, self.down, self.dilation, (self.taps - 1) * self.dilation - self.pad)
+
+
+@dataclass(frozen=True)
+class Filtering:
+    """A pass that filters one feature map into another: the forward pass, or the data gradient."""
+
+    source: Shape
+    target: Shape
+    rows: Axis
+    columns: Axis
+    transposed: bool = False
+
+
+@dataclass(frozen=True)
+class DepthwiseProblem:
+    """Feature maps are dense in `layout` and aligned to 16 bytes. Weight and bias are in `dtype` when a pass runs."""
+
+    device: Device
+    dtype: torch.dtype
+    layout: str  # "channels_last" or "nchw"
+    input: Shape
+    weight: Shape
+    stride: Pair
+    padding: Padding
+    dilation: Pair
+    weight_dtype: torch.dtype  # of the weight's gradient, as are the strides
+    weight_strides: tuple[int, ...]
+    bias_dtype: torch.dtype | None = None  # of the bias's gradient; None without a bias
+    moments: bool = False  # forward should gather the output's per-channel moments, if it can
+    accumulates: bool = False  # the data gradient is added onto a tensor that already holds another
+
+    @property
+    def channels_last(self) -> bool:
+        return self.layout == "channels_last"
+
+    @property
+    def memory_format(self) -> torch.memory_format:
+        return torch.channels_last if self.channels_last else torch.contiguous_format
+
+    @property
+    def multiplier(self) -> int:
+        return self.weight[0] // self.input[1]
+
+    @property
+    def taps(self) -> int:
+        return self.weight[2] * self.weight[3]
+
+    @cached_property
+    def output(self) -> Shape:
+        height, width = output_sides(self.input[2:], self.weight[2:], self.stride, self.padding, self.dilation)
+        return self.input[0], self.weight[0], height, width
+
+    @cached_property
+    def forward(self) -> Filtering:
+        rows, columns = (
+            Axis(taps, stride, 1, dilation if taps > 1 else 1, padding[0])
+            for taps, stride, dilation, padding in zip(
+                self.weight[2:], self.stride, self.dilation, self.padding, strict=True
+            )
+        )
+        return Filtering(self.input, self.output, rows, columns)
+
+    @cached_property
+    def data_gradient(self) -> Filtering:
+        rows, columns = self.forward.rows.transposed(), self.forward.columns.transposed()
+        return Filtering(self.output, self.input, rows, columns, transposed=True)
+
+
+def output_sides(sides: Any, taps: Any, stride: Any, padding: Any, dilation: Any) -> list[int]:
+    """Each argument has one entry an axis. Sizes may be symbolic."""
+    return [
+        (sides[axis] + padding[axis][0] + padding[axis][1] - dilation[axis] * (taps[axis] - 1) - 1) // stride[axis] + 1
+        for axis in range(len(sides))
+    ]
+
+
+def same_padding(side: int, taps: int, stride: int, dilation: int) -> Pair:
+    """The padding that gives ceil(side / stride) outputs. Where it is odd, the larger part goes after."""
+    span = dilation * (taps - 1)
+    total = span if stride == 1 else torch.sym_max(span - (side - 1) % stride, 0)
+    return total // 2, total - total // 2
+
+
+def gradient_strides(shape: tuple[int, ...], strides: tuple[int, ...]) -> tuple[int, ...]:
+    """A weight's own strides, unless its elements share memory, which its gradient's cannot."""
+    extent = 1
+    for stride, size in sorted(zip(strides, shape, strict=True)):
+        if size > 1 and stride < extent:
+            return torch.empty(shape, device="meta").stride()
+        extent += (size - 1) * stride
+    return strides

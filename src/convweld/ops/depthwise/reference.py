@@ -1,0 +1,56 @@
+"""The specification in standard operators, and the passes that run it on PyTorch's own kernels."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from convweld.ops.common.library import native_kernels
+from convweld.ops.depthwise import vendor
+from convweld.ops.depthwise.problem import DepthwiseProblem
+
+
+def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, stride: Any, padding: Any, dilation: Any) -> Tensor:
+    """A 1-D or 2-D depthwise convolution, with one entry an axis in `stride`, `padding` and `dilation`."""
+    x, even = vendor.pad_uneven(x, padding)
+    convolution = functional.conv1d if len(padding) == 1 else functional.conv2d
+    return convolution(x, weight, bias, stride, even, dilation, x.shape[-1 - len(padding)])
+
+
+def gradients(
+    problem: DepthwiseProblem, x: Tensor | None, weight: Tensor, dy: Tensor, needed: Sequence[bool]
+) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
+    """The needed gradients of input, weight and bias, in operators that can be differentiated again."""
+    if x is None:  # only its shape matters
+        x = torch.empty(problem.input, dtype=problem.dtype, device=weight.device)
+    padded, even = vendor.pad_uneven(x, problem.padding)
+    geometry, mask = vendor.geometry(problem, even), (needed[0], needed[1], False)
+    dx, dw, _ = torch.ops.aten.convolution_backward(dy, padded, weight.to(problem.dtype), None, *geometry, mask)
+    dx = vendor.crop(problem, dx, even) if needed[0] else None
+    return dx, dw if needed[1] else None, dy.sum((0, 2, 3)) if needed[2] else None
+
+
+def _without_library(problem: DepthwiseProblem, run: Callable[..., Any]) -> Callable[..., Any]:
+    def native(*tensors: Tensor | None) -> Any:
+        with native_kernels():
+            return run(*tensors)
+
+    return native if problem.device.is_gpu else run
+
+
+def forward(problem: DepthwiseProblem) -> Callable[..., Any]:
+    return _without_library(problem, vendor.forward(problem))
+
+
+def data_gradient(problem: DepthwiseProblem) -> Callable[..., Any]:
+    return _without_library(problem, vendor.data_gradient(problem))
+
+
+def weight_gradient(problem: DepthwiseProblem) -> Callable[..., Any]:
+    return _without_library(problem, vendor.weight_gradient(problem))
+
+
+def bias_gradient(problem: DepthwiseProblem) -> Callable[..., Any]:
+    return _without_library(problem, vendor.bias_gradient(problem))
