@@ -1,7 +1,7 @@
 """Direct kernel launches. All use of Triton's low-level launcher, which differs between releases, is in this file."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 import triton
@@ -15,10 +15,16 @@ _current_device: Callable[[], int] = getattr(torch._C, "_cuda_getDevice", torch.
 _current_stream: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None)
 
 
+# Marks a pointer to a user's own tensor, at any address. Triton allows only its own names in annotations.
+Unaligned: TypeAlias = tl.pointer_type
+
+
 def kernel(function: Callable[..., None]) -> Any:
-    """`triton.jit`, but integers annotated `tl.int32` or `tl.int64` never cause a new compilation."""
-    sizes = [name for name, kind in function.__annotations__.items() if kind is tl.int32 or kind is tl.int64]
-    return triton.jit(function, do_not_specialize=sizes)
+    """`triton.jit`, but arguments annotated `tl.int32`, `tl.int64` or `Unaligned` never cause a new compilation."""
+    kinds = function.__annotations__
+    sizes = [name for name, kind in kinds.items() if kind is tl.int32 or kind is tl.int64]
+    pointers = [name for name, kind in kinds.items() if kind is Unaligned]
+    return triton.jit(function, do_not_specialize=sizes, do_not_specialize_on_alignment=pointers)
 
 
 class Launch:

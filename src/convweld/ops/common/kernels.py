@@ -23,6 +23,16 @@ def divide(dividend: tl.tensor, multiplier: tl.tensor, shift: tl.tensor) -> tl.t
 
 
 @triton.jit
+def locate(
+    row: tl.tensor, height: tl.tensor, width: tl.tensor, by_height: tl.tensor, by_width: tl.tensor
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """A pixel's sample, line and place in the line, from its number. See `sizes.grid_dividers`."""
+    line = divide(row, by_width.to(tl.int32), by_width.to(tl.int64) >> 32)
+    sample = divide(line, by_height.to(tl.int32), by_height.to(tl.int64) >> 32)
+    return sample, line - sample * height, row - line * width
+
+
+@triton.jit
 def narrow(value: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     """Round float32 to the nearest value of `dtype`. The interpreter truncates to bfloat16, so it is helped."""
     if INTERPRETED and dtype == tl.bfloat16:

@@ -31,3 +31,9 @@ def divider(divisor: int) -> tuple[int, int]:
     shift = (divisor - 1).bit_length()
     multiplier = (1 << 32) * ((1 << shift) - divisor) // divisor + 1
     return multiplier - (1 << 32) * (multiplier >= 1 << 31), shift
+
+
+def grid_dividers(height: int, width: int) -> dict[str, int]:
+    """The arguments with which `kernels.locate` takes rows of a height × width grid apart: a divider in each int64."""
+    packed = [shift << 32 | multiplier & 0xFFFFFFFF for multiplier, shift in (divider(height), divider(width))]
+    return {"by_height": packed[0], "by_width": packed[1]}

@@ -5,6 +5,7 @@ from torch import Tensor
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 CHANNELS_LAST = torch.channels_last
+Pair = tuple[int, int]
 Shape = tuple[int, int, int, int]
 
 _PLAIN = (Tensor, torch.nn.Parameter)

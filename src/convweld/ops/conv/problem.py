@@ -8,11 +8,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from convweld.ops.common.tensors import Shape
+from convweld.ops.batch_norm.problem import NormProblem
+from convweld.ops.common.tensors import Pair, Shape
 from convweld.runtime.device import Device
 from convweld.runtime.registry import Stage
 
-Pair = tuple[int, int]
+STEM_CHANNELS = 4
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,8 @@ class ConvProblem:
     tf32: bool = False
     moments: bool = False  # forward should gather the output's per-channel moments, if it can
     accumulates: bool = False  # the data gradient is added onto a tensor that already holds another
+    overwrites: bool = True  # and that tensor is free to overwrite
+    epilogue: NormProblem | None = None  # a frozen norm for forward to apply: run(x, w, statistics, residual)
 
     @property
     def layout(self) -> str:
@@ -57,5 +60,10 @@ class ConvPasses(NamedTuple):
 
     prepare: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]  # (input, weight), in any dtype and layout -> (x, w)
     forward: Stage  # run(x, w) -> (y, moments or None); moments as `common.kernels.store_moments` writes them
-    data_gradient: Stage  # run(dy, w, onto) -> dx; `onto` is a tensor, free to overwrite, if the problem accumulates
+    data_gradient: Stage  # run(dy, w, onto) -> dx; `onto` is None unless the problem accumulates
     weight_gradient: Stage  # run(x, dy) -> dw, with the weight's own dtype and strides
+
+
+def is_stem(problem: ConvProblem) -> bool:
+    """Whether the input has so few channels that our kernels fold a row of the filter into one product."""
+    return problem.input[1] <= STEM_CHANNELS and 1 < problem.weight[3] <= 16

@@ -1,0 +1,1 @@
+"""Batch norm with what follows it: statistics, finalize, and scale-shift-add-activation."""

@@ -1,0 +1,87 @@
+"""Pure rules: which passes our kernels serve, which they leave to the vendor, and their tile shapes."""
+
+import math
+from typing import NamedTuple
+
+import torch
+
+from convweld.ops.common.sizes import ceil_div, fitting_block, power_of_two
+from convweld.ops.conv.geometry import geometry
+from convweld.ops.conv.problem import ConvProblem, is_stem
+
+_INDEX_LIMIT = 2**31 - 2**22  # pixel numbers are 32-bit, and loops step a little past the last
+# Below this many multiply-adds, the vendor's call costs the host more time than its kernel saves the GPU.
+_VENDOR_WORK = 8e9
+
+
+class Tile(NamedTuple):
+    """The output tile is rows × columns, and each step adds `depth` products to it."""
+
+    rows: int
+    columns: int
+    depth: int
+    threads: int
+    stages: int
+    programs_per_processor: int = 0  # for kernels whose programs each take a share of the pixels
+    transposed: bool = False
+
+
+def refusals(problem: ConvProblem) -> list[str]:
+    reasons = []
+    if problem.groups != 1:
+        reasons.append("grouped convolution")
+    if problem.dilation != (1, 1):
+        reasons.append("dilated convolution")
+    seen = geometry(problem)
+    batch, filters, out_height, out_width = problem.output
+    pixels = batch * max((seen.height + problem.stride[0]) * (seen.width + problem.stride[1]), out_height * out_width)
+    window = seen.taps[0] * max(seen.width * seen.pixel, out_width * filters)
+    if max(pixels, window, filters * math.prod(seen.taps) * seen.depth) > _INDEX_LIMIT:
+        reasons.append("too many pixels or weights for 32-bit indices")
+    return reasons
+
+
+def vendor_advantages(problem: ConvProblem) -> list[str]:
+    """A stem's passes share one packed input, so none of them may go to the vendor alone."""
+    if is_stem(problem):
+        return []
+    if problem.dtype == torch.float32:
+        return ["the vendor is faster in float32"]
+    if problem.weight[2:] != (1, 1) and math.prod(problem.output) * math.prod(problem.weight[1:]) > _VENDOR_WORK:
+        return ["the vendor is faster on large windowed convolutions"]
+    return []
+
+
+def _fitted(problem: ConvProblem, tile: Tile) -> Tile:
+    """Shrink a tile that was chosen for 16-bit operands on Hopper to this dtype and device."""
+    if problem.dtype == torch.float32:
+        tile = Tile(min(tile.rows, 64), min(tile.columns, 64), min(tile.depth, 32), 128, 2, tile.programs_per_processor)
+    if problem.device.capability < 90:
+        tile = tile._replace(rows=min(tile.rows, 128), columns=min(tile.columns, 128))
+    stage_bytes = (tile.rows + tile.columns) * tile.depth * problem.dtype.itemsize
+    return tile._replace(stages=max(1, min(tile.stages, problem.device.shared_bytes // stage_bytes)))
+
+
+def forward_tile(problem: ConvProblem) -> Tile:
+    columns = fitting_block(problem.weight[0], 16, 128)
+    depth = fitting_block(geometry(problem).depth, 16, 64)
+    return _fitted(problem, Tile(128, columns, depth, 256 if columns == 128 else 128, 3, 12, True))
+
+
+def data_gradient_tile(problem: ConvProblem) -> Tile:
+    columns, depth = fitting_block(problem.input[1], 16, 128), fitting_block(problem.weight[0], 16, 64)
+    return _fitted(problem, Tile(128, columns, depth, 256 if columns == 128 else 128, 3))
+
+
+def weight_gradient_tile(problem: ConvProblem) -> Tile:
+    """Rows are filters, columns are taps times channels, and the depth is pixels."""
+    seen = geometry(problem)
+    filters = fitting_block(problem.weight[0], 16, 128)
+    columns = min(power_of_two(math.prod(seen.taps)) * fitting_block(seen.depth, 16, 128), 128 * 128 // max(filters, 64))
+    return _fitted(problem, Tile(filters, columns, 64, 128, 3, 2))
+
+
+def parts(problem: ConvProblem, tile: Tile, tiles: int, most: int) -> int:
+    """Into how many shares, at `most`, to split the pixels, where each share takes `tiles` programs."""
+    wanted = max(1, tile.programs_per_processor * problem.device.processors // tiles)
+    return ceil_div(most, ceil_div(most, wanted))

@@ -1,0 +1,1 @@
+"""Dense convolution as implicit matrix products over channels-last feature maps."""

@@ -1,0 +1,105 @@
+"""The weight gradient: dyᵀ times gathered pixels, split over rows, with the parts added afterwards in a fixed order."""
+
+import triton.language as tl
+
+from convweld.ops.common.kernels import aligned, dot, locate, narrow
+from convweld.ops.conv.kernels.product import in_image
+from convweld.runtime.launcher import kernel
+
+
+@kernel
+def conv_weight_gradient(
+    x_ptr: tl.tensor,
+    dy_ptr: tl.tensor,
+    parts_ptr: tl.tensor,
+    rows: tl.int32,
+    filters: tl.int32,
+    depth: tl.int32,
+    pixel: tl.int32,
+    height: tl.int32,
+    width: tl.int32,
+    out_height: tl.int32,
+    out_width: tl.int32,
+    by_height: tl.int64,
+    by_width: tl.int64,
+    part_rows: tl.int32,
+    TAPS: tl.constexpr,
+    STRIDE: tl.constexpr,
+    PADDING: tl.constexpr,
+    GATHERED: tl.constexpr,
+    PADDED: tl.constexpr,
+    TF32: tl.constexpr,
+    ALIGN_IN: tl.constexpr,
+    ALIGN_OUT: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr,
+    BLOCK_FILTERS: tl.constexpr,
+    BLOCK_TAPS: tl.constexpr,
+    BLOCK_DEPTH: tl.constexpr,
+) -> None:
+    # Reads x and dy once: the programs of one part run side by side and share them through the L2 cache. Writes float32
+    # [parts, filters, taps, depth]. Where `depth` is small, a tile's columns span several taps, to read dy less often.
+    filters, depth = aligned(filters, ALIGN_OUT), aligned(depth, ALIGN_IN)
+    depth_tiles = tl.cdiv(depth, BLOCK_DEPTH)
+    column_tiles = depth_tiles * tl.cdiv(TAPS[0] * TAPS[1], BLOCK_TAPS)
+    column_tile = tl.program_id(0) % column_tiles
+    filter = tl.program_id(0) // column_tiles * BLOCK_FILTERS + tl.arange(0, BLOCK_FILTERS)
+    column = tl.arange(0, BLOCK_TAPS * BLOCK_DEPTH)
+    tap = column_tile // depth_tiles * BLOCK_TAPS + column // BLOCK_DEPTH
+    channel = column_tile % depth_tiles * BLOCK_DEPTH + column % BLOCK_DEPTH
+    down, across = tap // TAPS[1], tap % TAPS[1]
+    wanted = (tap < TAPS[0] * TAPS[1]) & (channel < depth)
+    tap_ptr = x_ptr + (aligned((down * width + across) * pixel, ALIGN_IN) + channel)[None, :]
+
+    part = tl.program_id(1)
+    total = tl.zeros((BLOCK_FILTERS, BLOCK_TAPS * BLOCK_DEPTH), tl.float32)
+    for start in range(0, tl.minimum(part_rows, rows - part * part_rows), BLOCK_ROWS):
+        row = part * part_rows + start + tl.arange(0, BLOCK_ROWS)[:, None]
+        present = (row < rows) & wanted[None, :]
+        corner = row
+        if GATHERED:
+            sample, top, left = locate(row, out_height, out_width, by_height, by_width)
+            top, left = top * STRIDE[0] - PADDING[0], left * STRIDE[1] - PADDING[1]
+            corner = (sample * height + top) * width + left
+            if PADDED:
+                present &= in_image(top + down[None, :], left + across[None, :], height, width)
+        x = tl.load(tap_ptr + aligned(corner.to(tl.int64) * pixel, ALIGN_IN), mask=present, other=0.0)
+        inside = (row < rows) & (filter < filters)[None, :]
+        dy = tl.load(dy_ptr + row.to(tl.int64) * filters + filter[None, :], mask=inside, other=0.0)
+        total = dot(tl.trans(dy), x, total, TF32)
+    filter_ptr = parts_ptr + (part * filters + filter[:, None]).to(tl.int64) * (TAPS[0] * TAPS[1] * depth)
+    tl.store(filter_ptr + (tap * depth + channel)[None, :], total, mask=(filter < filters)[:, None] & wanted[None, :])
+
+
+@kernel
+def conv_weight_gradient_sum(
+    parts_ptr: tl.tensor,
+    dw_ptr: tl.tensor,
+    parts: tl.int32,
+    elements: tl.int32,
+    lines: tl.int32,
+    line_taps: tl.int32,
+    pixel: tl.int32,
+    taps_across: tl.int32,
+    channels: tl.int32,
+    filter_stride: tl.int32,
+    channel_stride: tl.int32,
+    down_stride: tl.int32,
+    across_stride: tl.int32,
+    ALIGN: tl.constexpr,
+    BLOCK_PARTS: tl.constexpr,
+    BLOCK_ELEMENTS: tl.constexpr,
+) -> None:
+    # Reads the parts, mostly from the L2 cache, as [parts, filters, lines, line_taps, pixel]. Writes the gradient in
+    # the weight's own dtype and strides, leaving out the taps and channels that a stem was padded with.
+    elements = aligned(elements, ALIGN)
+    element = tl.program_id(0) * BLOCK_ELEMENTS + tl.arange(0, BLOCK_ELEMENTS)
+    total = tl.zeros((BLOCK_PARTS, BLOCK_ELEMENTS), tl.float32)
+    for start in range(0, parts, BLOCK_PARTS):
+        part = start + tl.arange(0, BLOCK_PARTS)[:, None]
+        inside = (part < parts) & (element < elements)[None, :]
+        total += tl.load(parts_ptr + part.to(tl.int64) * elements + element[None, :], mask=inside, other=0.0)
+    channel, tap = element % pixel, element // pixel
+    across, line = tap % line_taps, tap // line_taps
+    offset = line // lines * filter_stride + channel * channel_stride + line % lines * down_stride
+    inside = (element < elements) & (channel < channels) & (across < taps_across)
+    tl.store(dw_ptr + offset + across * across_stride, narrow(tl.sum(total, 0), dw_ptr.dtype.element_ty), mask=inside)

@@ -1,0 +1,92 @@
+"""One forward and backward of a module three ways: ours, stock, and stock in float64."""
+
+import contextlib
+import copy
+
+import torch
+from torch import nn
+
+import convweld as cw
+from tests.support.checks import DEVICE, assert_conforms
+
+
+def feature_map(*shape, dtype=torch.float32, channels_last=True):
+    """Random values that are neither centred nor of unit size."""
+    values = (torch.randn(shape, device=DEVICE) * 1.7 + 0.6).to(dtype)
+    return values.contiguous(memory_format=torch.channels_last) if channels_last else values
+
+
+def col(*values, dtype=torch.float32):
+    return torch.tensor(values, dtype=dtype, device=DEVICE).view(-1, 1, 1, 1)
+
+
+@torch.no_grad()
+def randomized(model):
+    """The model on the test device, its norms' parameters and statistics away from their defaults."""
+    for module in model.modules():
+        if hasattr(module, "running_var"):
+            for name, low, high in ("weight", 0.5, 1.5), ("bias", -0.5, 0.5), ("running_mean", -1, 1), ("running_var", 0.5, 2):
+                if getattr(module, name) is not None:
+                    getattr(module, name).uniform_(low, high)
+    return model.to(DEVICE)
+
+
+def step(model, inputs, autocast=None, forward=None, differentiate=True):
+    """Everything that one step produces, by name."""
+    inputs = [given.detach().requires_grad_(differentiate) for given in inputs]
+    torch.manual_seed(1)
+    with torch.autocast(DEVICE, autocast, enabled=autocast is not None), torch.set_grad_enabled(differentiate):
+        out = (forward or model)(*inputs)
+    found = {"output": out}
+    if differentiate:
+        generator = torch.Generator(DEVICE).manual_seed(2)
+        out.backward((torch.randn(out.shape, generator=generator, device=DEVICE) + 0.3).bfloat16().to(out.dtype))
+        found |= {f"input {index}": given.grad for index, given in enumerate(inputs)}
+        found |= {name: parameter.grad for name, parameter in model.named_parameters()}
+    return {name: value for name, value in (found | dict(model.named_buffers())).items() if value is not None}
+
+
+def assert_step_conforms(model, *inputs, backend="triton", autocast=None, differentiate=True, fuse=True, skip=()):
+    """Check a fused copy of the model, or a ResNetUnit itself, against stock. Returns the recorded calls."""
+    ours, stock, exact = copy.deepcopy(model), copy.deepcopy(model), copy.deepcopy(model).double()
+    with cw.backend(backend), cw.record() as calls:
+        found = step(cw.fuse(ours) if fuse else ours, inputs, autocast, differentiate=differentiate)
+    with stock_units():
+        expected = step(stock, inputs, autocast, differentiate=differentiate)
+        oracle = step(exact, [given.double() for given in inputs], differentiate=differentiate)
+    assert found.keys() == expected.keys()
+    for name in found.keys() - set(skip):
+        if found[name].is_floating_point():
+            assert_conforms(found[name], expected[name], oracle[name], name, autocast)
+        else:
+            assert torch.equal(found[name], expected[name]), name
+    return calls
+
+
+ACTIVATIONS = {
+    None: nn.Identity(),
+    "relu": nn.ReLU(),
+    "relu6": nn.ReLU6(),
+    "silu": nn.SiLU(),
+    "hardswish": nn.Hardswish(),
+    "gelu": nn.GELU(),
+    "gelu_tanh": nn.GELU("tanh"),
+    "leaky_relu": nn.LeakyReLU(),
+}
+
+
+@contextlib.contextmanager
+def stock_units():
+    """Run every ResNetUnit as this file spells it out, so that the oracle shares no code with the product."""
+
+    def forward(unit, x, z=None):
+        out = unit.bn(unit.conv(x))
+        if z is not None:
+            out = out + (z if unit.shortcut_conv is None else unit.shortcut_bn(unit.shortcut_conv(z)))
+        return ACTIVATIONS[unit.act](out)
+
+    original, cw.nn.ResNetUnit.forward = cw.nn.ResNetUnit.forward, forward
+    try:
+        yield
+    finally:
+        cw.nn.ResNetUnit.forward = original
