@@ -1,7 +1,9 @@
+import gc
 import os
 
 import pytest
 import torch
+from filelock import FileLock
 
 # Without a GPU the real kernels run in Triton's interpreter. Triton reads this when it is imported.
 if not torch.cuda.is_available():
@@ -15,6 +17,17 @@ def pytest_collection_modifyitems(items):
         for item in items:
             if "gpu" in item.keywords:
                 item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+
+
+@pytest.fixture(autouse=True)
+def one_full_size_test_at_a_time(request, tmp_path_factory):
+    if "full_size" not in request.keywords:
+        yield
+        return
+    with FileLock(tmp_path_factory.getbasetemp().parent / "full_size.lock"):
+        yield
+        gc.collect()
+        torch.cuda.empty_cache()
 
 
 @pytest.fixture(autouse=True)

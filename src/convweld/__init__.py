@@ -1,7 +1,22 @@
 """Faster ConvNet training in PyTorch: `convweld.fuse(model)`."""
 
 from convweld import nn
+from convweld.fusion.api import explain, fuse, unfuse
+from convweld.ops.depthwise.api import depthwise_conv1d, depthwise_conv2d
+from convweld.ops.softmax.api import log_softmax, logsumexp, softmax
 from convweld.runtime.context import backend, record
 
 __version__ = "0.1.0"
-__all__ = ["backend", "nn", "record"]
+__all__ = [
+    "backend",
+    "depthwise_conv1d",
+    "depthwise_conv2d",
+    "explain",
+    "fuse",
+    "log_softmax",
+    "logsumexp",
+    "nn",
+    "record",
+    "softmax",
+    "unfuse",
+]

@@ -25,7 +25,12 @@ def randomized(model):
     """The model on the test device, its norms' parameters and statistics away from their defaults."""
     for module in model.modules():
         if hasattr(module, "running_var"):
-            for name, low, high in ("weight", 0.5, 1.5), ("bias", -0.5, 0.5), ("running_mean", -1, 1), ("running_var", 0.5, 2):
+            for name, low, high in (
+                ("weight", 0.5, 1.5),
+                ("bias", -0.5, 0.5),
+                ("running_mean", -1, 1),
+                ("running_var", 0.5, 2),
+            ):
                 if getattr(module, name) is not None:
                     getattr(module, name).uniform_(low, high)
     return model.to(DEVICE)

@@ -52,7 +52,9 @@ def read_norm(norm: Any) -> Norm:
     elif norm.training:
         mean = variance = None
     group = _shared_group(norm) if isinstance(norm, nn.SyncBatchNorm) else None
-    return Norm(norm.weight, norm.bias, mean, variance, counter, batch_statistics, norm.momentum, norm.eps, False, group)
+    return Norm(
+        norm.weight, norm.bias, mean, variance, counter, batch_statistics, norm.momentum, norm.eps, False, group
+    )
 
 
 def pair(setting: Any) -> Any:

@@ -20,7 +20,9 @@ def _check_positive(name: str, value: Any, *, pairs: bool = False) -> None:
 
 
 def _is_fusable(conv: Any, norm: Any) -> bool:
-    plain = type(conv) is nn.Conv2d and conv.padding_mode == "zeros" and type(norm) in (nn.BatchNorm2d, nn.SyncBatchNorm)
+    plain = (
+        type(conv) is nn.Conv2d and conv.padding_mode == "zeros" and type(norm) in (nn.BatchNorm2d, nn.SyncBatchNorm)
+    )
     return plain and not (is_watched(conv) or is_watched(norm))
 
 
@@ -99,7 +101,7 @@ class ResNetUnit(nn.Module):
             raise InputError("z: expected None, since this unit has neither fuse_add nor has_shortcut")
 
     def _by_children(self, x: Tensor, z: Tensor | None = None) -> Tensor:
-        """The same result by calling each child: for hooked or swapped children, and for `fuse` to trace."""
+        """The same result by calling each child: for hooked or swapped children, and for torch.fx."""
         self._check_presence(z)
         out = self.bn(self.conv(x))
         if z is not None:

@@ -1,6 +1,9 @@
 """Direct kernel launches. All use of Triton's low-level launcher, which differs between releases, is in this file."""
 
-from collections.abc import Callable
+import functools
+import os
+from collections.abc import Callable, Hashable
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any, TypeAlias
 
 import torch
@@ -25,6 +28,15 @@ def kernel(function: Callable[..., None]) -> Any:
     sizes = [name for name, kind in kinds.items() if kind is tl.int32 or kind is tl.int64]
     pointers = [name for name, kind in kinds.items() if kind is Unaligned]
     return triton.jit(function, do_not_specialize=sizes, do_not_specialize_on_alignment=pointers)
+
+
+_compiling: dict[Hashable, Future[None]] = {}
+
+
+@functools.cache
+def _compilers(process: int) -> ThreadPoolExecutor:
+    """One pool a process, since a fork keeps no threads. Triton's compiler releases the GIL for most of its work."""
+    return ThreadPoolExecutor(min(os.cpu_count() or 1, 16), "convweld-compile")
 
 
 class Launch:
@@ -59,8 +71,32 @@ class Launch:
             with numpy.errstate(all="ignore"):
                 self.kernel[self.grid](*leading, **self.arguments)
         else:
+            if _compiling and (ahead := _compiling.get(self._variant(leading))):
+                wait([ahead])
             with torch.cuda.device(self._index):
                 self._bind(self.kernel[self.grid](*leading, **self.arguments))
+
+    def _variant(self, leading: tuple[Any, ...]) -> Hashable:
+        """Equal for launches that share a compiled kernel."""
+        kinds = tuple(getattr(argument, "dtype", type(argument)) for argument in leading)
+        fixed = tuple(item for item in self.arguments.items() if item[0] not in self.kernel.do_not_specialize)
+        return self.kernel, self._index, kinds, fixed
+
+    def compile_ahead(self, leading: tuple[Any, ...]) -> None:
+        """Start compiling on another thread for a call like this one, whose tensors may be on the meta device.
+
+        A failure is dropped here: the real call compiles again, and raises it.
+        """
+
+        def work() -> None:
+            with torch.cuda.device(self._index):
+                # Loading the kernel builds its C launcher, which takes Triton 3.6 as long again.
+                self.kernel.warmup(*leading, grid=self.grid, **self.arguments).run  # noqa: B018
+
+        variant = self._variant(leading)
+        if variant not in _compiling:
+            _compiling[variant] = ahead = _compilers(os.getpid()).submit(work)
+            ahead.add_done_callback(lambda _: _compiling.pop(variant, None))
 
     def _bind(self, compiled: Any) -> None:
         """Keep the shortest way into the compiled kernel. Where none is known, calls go on through Triton's dispatch."""

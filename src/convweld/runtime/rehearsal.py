@@ -25,14 +25,23 @@ current = _current.get
 
 
 @contextmanager
-def rehearse(device: Device) -> Iterator[Rehearsal]:
-    """Inside, the meta device stands for `device`."""
+def listing(device: Device) -> Iterator[Rehearsal]:
+    """Inside, launches that have never run are listed. For plans that are in no cache."""
     rehearsal = Rehearsal(device)
     token = _current.set(rehearsal)
-    # Plan keys hold the torch device, and "meta" changes its meaning at both ends.
-    plans.cache.clear()
     try:
         yield rehearsal
     finally:
         _current.reset(token)
+
+
+@contextmanager
+def rehearse(device: Device) -> Iterator[Rehearsal]:
+    """Inside, the meta device stands for `device`."""
+    # Plan keys hold the torch device, and "meta" changes its meaning at both ends.
+    plans.cache.clear()
+    try:
+        with listing(device) as rehearsal:
+            yield rehearsal
+    finally:
         plans.cache.clear()

@@ -151,7 +151,9 @@ class Backward:
         terms = None
         if norm.batch_statistics:
             terms = torch.empty((2, self.problem.channels), dtype=_FLOAT, device=sums.device)
-        gradients = [None if given is None else torch.empty_like(given) for given in (norm.weight, norm.bias, conv_bias)]
+        gradients = [
+            None if given is None else torch.empty_like(given) for given in (norm.weight, norm.bias, conv_bias)
+        ]
         self._finalize(sums, statistics, terms, *gradients, sums.shape[0])
         if norm.group is not None:
             dist.all_reduce(terms, group=norm.group)

@@ -24,6 +24,7 @@ class Tile(NamedTuple):
     stages: int
     programs_per_processor: int = 0  # for kernels whose programs each take a share of the pixels
     transposed: bool = False
+    registers: int = 0  # a cap for each thread, so that more programs share a processor
 
 
 def refusals(problem: ConvProblem) -> list[str]:
@@ -65,7 +66,7 @@ def _fitted(problem: ConvProblem, tile: Tile) -> Tile:
 def forward_tile(problem: ConvProblem) -> Tile:
     columns = fitting_block(problem.weight[0], 16, 128)
     depth = fitting_block(geometry(problem).depth, 16, 64)
-    return _fitted(problem, Tile(128, columns, depth, 256 if columns == 128 else 128, 3, 12, True))
+    return _fitted(problem, Tile(128, columns, depth, 256 if columns == 128 else 128, 3, 12, True, 128))
 
 
 def data_gradient_tile(problem: ConvProblem) -> Tile:
@@ -77,7 +78,9 @@ def weight_gradient_tile(problem: ConvProblem) -> Tile:
     """Rows are filters, columns are taps times channels, and the depth is pixels."""
     seen = geometry(problem)
     filters = fitting_block(problem.weight[0], 16, 128)
-    columns = min(power_of_two(math.prod(seen.taps)) * fitting_block(seen.depth, 16, 128), 128 * 128 // max(filters, 64))
+    columns = min(
+        power_of_two(math.prod(seen.taps)) * fitting_block(seen.depth, 16, 128), 128 * 128 // max(filters, 64)
+    )
     return _fitted(problem, Tile(filters, columns, 64, 128, 3, 2))
 
 

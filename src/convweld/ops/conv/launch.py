@@ -16,7 +16,8 @@ from convweld.runtime.launcher import Launch
 
 
 def _options(problem: ConvProblem, tile: configs.Tile) -> dict[str, int]:
-    return {"num_warps": problem.device.warps(tile.threads), "num_stages": tile.stages}
+    options = {"num_warps": problem.device.warps(tile.threads), "num_stages": tile.stages}
+    return options | {"maxnreg": tile.registers} if tile.registers and problem.device.capability == 90 else options
 
 
 def _blocks(tile: configs.Tile) -> dict[str, int]:

@@ -9,9 +9,10 @@ from torch import Tensor
 from convweld.ops.common.library import tf32_allowed
 from convweld.ops.common.tensors import CHANNELS_LAST, autocast_dtype, is_channels_last, is_plain, is_transformed
 from convweld.ops.unit import launch, reference
+from convweld.ops.unit.ahead import plan_and_compile
 from convweld.ops.unit.autograd import Chain
 from convweld.ops.unit.chain import Layer, Pattern
-from convweld.ops.unit.plan import ChainPlan, plan_chain
+from convweld.ops.unit.plan import ChainPlan
 from convweld.ops.unit.problem import ChainProblem, facts, layer_facts
 from convweld.runtime import plans
 from convweld.runtime.context import Call, Context, state
@@ -31,7 +32,9 @@ def plan_for(
 ) -> ChainPlan:
     autocast = autocast_dtype("cuda" if x.is_cuda else x.device.type)
     tensors = (layer_facts(layers), facts(x), facts(z), z is x, facts(sample_scale))
-    return plans.cache.get(plan_chain, ChainProblem(pattern, *tensors, autocast, tf32_allowed(), differentiable), named)
+    return plans.cache.get(
+        plan_and_compile, ChainProblem(pattern, *tensors, autocast, tf32_allowed(), differentiable), named
+    )
 
 
 def _watcher(context: Context, reason: str) -> reference.Watcher | None:

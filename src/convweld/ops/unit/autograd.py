@@ -83,7 +83,9 @@ def _differentiable_backward(
         out = reference.run(pattern, replayed, inputs[0], inputs[1], tail.sample_scale)
     places = [place for place, tensor in enumerate(inputs) if needed[place] and tensor is not None]
     if places:
-        gradients = torch.autograd.grad(out, [inputs[place] for place in places], gradient.to(out.dtype), create_graph=True)
+        gradients = torch.autograd.grad(
+            out, [inputs[place] for place in places], gradient.to(out.dtype), create_graph=True
+        )
         for place, value in zip(places, gradients, strict=True):
             found[place] = value
     context.note(*(Call(call.op, "backward", "reference", "autograd", "create_graph=True") for call in plan.calls))

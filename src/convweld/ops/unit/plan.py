@@ -100,7 +100,10 @@ def _plan_layer(step: Step, frozen: bool, named: str | None) -> tuple[LayerPlan,
     else:
         passes = conv_passes.plan_passes(replace(conv, epilogue=step.norm) if in_epilogue else conv, named)
     norm_call = replace(forward.call, kernel=passes.forward.call.kernel) if in_epilogue else forward.call
-    return LayerPlan(conv, passes, forward.run, backward.run, backward.call, in_epilogue), [passes.forward.call, norm_call]
+    return LayerPlan(conv, passes, forward.run, backward.run, backward.call, in_epilogue), [
+        passes.forward.call,
+        norm_call,
+    ]
 
 
 def plan_chain(problem: ChainProblem, named: str | None) -> ChainPlan:

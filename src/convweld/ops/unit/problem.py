@@ -1,5 +1,6 @@
 """A chain's hashable description, and the checks that turn it into one problem a convolution and a norm."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -79,6 +80,16 @@ class _Map(NamedTuple):
     dtype: torch.dtype
 
 
+def _gradient_strides(weight: Facts) -> Any:
+    """The weight's own, unless they leave gaps or overlap."""
+    covered = 1
+    for stride, size in sorted(zip(weight.strides, weight.shape, strict=True)):
+        if size > 1 and stride != covered:
+            return tuple(math.prod(weight.shape[axis + 1 :]) for axis in range(4))
+        covered *= size
+    return weight.strides
+
+
 def _check_conv(problem: ChainProblem, device: Device, layer: LayerFacts, source: _Map) -> ConvProblem:
     assert layer.weight and layer.window
     weight, window, shape = layer.weight, layer.window, tuple(source.shape)
@@ -88,14 +99,15 @@ def _check_conv(problem: ChainProblem, device: Device, layer: LayerFacts, source
     dtype = compute_dtype(weight.dtype, problem.autocast)
     if compute_dtype(source.dtype, problem.autocast) != dtype:
         raise InputError(f"{source.name}: expected dtype {weight.dtype}, as the weight has, got {source.dtype}")
-    if layer.bias and (layer.bias.shape != weight.shape[:1] or compute_dtype(layer.bias.dtype, problem.autocast) != dtype):
+    if layer.bias and (
+        layer.bias.shape != weight.shape[:1] or compute_dtype(layer.bias.dtype, problem.autocast) != dtype
+    ):
         got = f"{tuple(layer.bias.shape)} in {layer.bias.dtype}"
         raise InputError(f"convolution bias: expected shape ({weight.shape[0]},) in {weight.dtype}, got {got}")
     padding = window.sides(shape[2:], weight.shape[2:])
     if min(*window.stride, *window.dilation) < 1 or min(*padding[0], *padding[1]) < 0:
         raise InputError(f"convolution: expected a positive stride and dilation and no negative padding, got {window}")
-    # A gradient takes its weight's strides, unless those leave gaps or overlap.
-    strides = torch.empty_like(torch.empty_strided(weight.shape, weight.strides, device="meta")).stride()
+    strides = _gradient_strides(weight)
     conv = ConvProblem(
         device, dtype, shape, tuple(weight.shape), weight.dtype, strides, window.stride, padding, window.dilation,  # type: ignore[arg-type]
         window.groups, tf32=problem.tf32 and dtype == torch.float32, moments=layer.batch_statistics,
@@ -108,11 +120,15 @@ def _check_conv(problem: ChainProblem, device: Device, layer: LayerFacts, source
 def _check_norm(layer: LayerFacts, y: _Map) -> None:
     for name, vector in zip(_NORM_TENSORS, layer.norm, strict=False):
         if vector and vector.shape != (y.shape[1],):
-            raise InputError(f"{y.name}: the norm's {name} has shape {tuple(vector.shape)}, but it is given {y.shape[1]} channels")
+            raise InputError(
+                f"{y.name}: the norm's {name} has shape {tuple(vector.shape)}, but it is given {y.shape[1]} channels"
+            )
         if vector and not layer.promotes and vector.dtype not in (y.dtype, torch.promote_types(y.dtype, torch.float32)):
             raise InputError(f"{y.name}: expected dtype {vector.dtype}, as the norm's {name} has, got {y.dtype}")
     if layer.batch_statistics and not layer.shared and y.shape[0] * y.shape[2] * y.shape[3] == 1:
-        raise InputError(f"{y.name}: Expected more than 1 value per channel when training, got input size {tuple(y.shape)}")
+        raise InputError(
+            f"{y.name}: Expected more than 1 value per channel when training, got input size {tuple(y.shape)}"
+        )
     if not layer.batch_statistics and not all(layer.norm[2:4]):
         raise InputError("norm: expected both running_mean and running_var in evaluation mode")
 

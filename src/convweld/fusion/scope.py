@@ -1,0 +1,12 @@
+"""What one thread knows while it runs a fused model."""
+
+import threading
+from typing import Any
+
+
+class _Scope(threading.local):
+    inside = False  # a fused forward is running, so maps may leave this one channels-last
+    observer: Any = None  # an explain.Observer, while `explain` runs the model
+
+
+scope = _Scope()

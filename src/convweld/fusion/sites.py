@@ -1,0 +1,52 @@
+"""A matched chain as it runs: it reads the live modules at each call and hands them to the unit."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from convweld.fusion.match import Match
+from convweld.fusion.scope import scope
+from convweld.nn._layers import read_layer
+from convweld.ops.common.tensors import autocast_dtype, compute_dtype
+from convweld.ops.unit.api import run_chain
+from convweld.ops.unit.chain import Pattern
+
+
+class Site(NamedTuple):
+    """Modules are given as slots of the guards' live objects."""
+
+    pattern: Pattern
+    layers: tuple[tuple[int | None, int, bool], ...]  # convolution, norm, and whether the former pads "same"
+    drop_path: int | None
+    adds: bool
+
+    def modules(self, live: tuple[Any, ...]) -> tuple[Any, ...]:
+        return tuple(live[slot] for layer in self.layers for slot in layer[:2] if slot is not None)
+
+
+def site_of(match: Match, channels_last: bool) -> Site:
+    acts = tuple(link.act for link in match.links)
+    pattern = Pattern(acts, match.shortcut is not None, match.after, match.pool, match.adds_in_place, channels_last)
+    layers = tuple(
+        (link.conv.slot, link.norm.slot, link.conv.detail) if link.conv else (None, link.norm.slot, False)
+        for link in (*match.links, match.shortcut)
+        if link
+    )
+    return Site(pattern, layers, match.drop_path.slot if match.drop_path else None, match.added is not None)
+
+
+def run_site(site: Site, live: tuple[Any, ...], x: Tensor, z: Any) -> Tensor:
+    pattern, slots, drop_path, _ = site
+    if slots[0][0] is None and x.dim() not in (0, 1, 4) and isinstance(live[slots[0][1]], torch.nn.SyncBatchNorm):
+        as_map = x.flatten(2)[..., None] if x.dim() > 2 else x[..., None, None]
+        return run_site(site._replace(pattern=pattern._replace(channels_last=False)), live, as_map, z).reshape(x.shape)
+    layers = [read_layer(None if conv is None else live[conv], live[norm], same) for conv, norm, same in slots]
+    sample_scale = None
+    if drop_path is not None:  # the module itself draws its factors, so they are the ones that stock would draw
+        dtype = compute_dtype(x.dtype, autocast_dtype(x.device.type))
+        sample_scale = live[drop_path](x.new_ones((x.shape[0], 1, 1, 1), dtype=dtype))
+    if scope.observer:
+        with scope.observer.running(site.modules(live), site):
+            return run_chain(pattern, layers, x, z, sample_scale)
+    return run_chain(pattern, layers, x, z, sample_scale)

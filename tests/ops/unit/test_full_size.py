@@ -1,0 +1,78 @@
+"""Whole chains at the sizes that ResNet-50 has at batch 256. Races show only here."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+from torchvision.models.resnet import Bottleneck
+
+import convweld as cw
+from tests.support.checks import assert_conforms, assert_repeats, backends
+from tests.support.training import feature_map, randomized, step
+
+pytestmark = [pytest.mark.gpu, pytest.mark.full_size]
+
+
+def stem():
+    layers = nn.Conv2d(3, 64, 7, 2, 3, bias=False), nn.BatchNorm2d(64), nn.ReLU(), nn.MaxPool2d(3, 2, 1)
+    return nn.Sequential(*layers), (3, 224, 224)
+
+
+def block(channels, width, side, stride=1):
+    shortcut = None
+    if channels != 4 * width:
+        shortcut = nn.Sequential(nn.Conv2d(channels, 4 * width, 1, stride, bias=False), nn.BatchNorm2d(4 * width))
+    return lambda: (Bottleneck(channels, width, stride, shortcut), (channels, side, side))
+
+
+CHAINS = {
+    "stem": stem,
+    "layer1.0": block(64, 64, 56),
+    "layer1.1": block(256, 64, 56),
+    "layer2.0": block(256, 128, 56, 2),
+    "layer2.1": block(512, 128, 28),
+    "layer3.0": block(512, 256, 28, 2),
+    "layer3.1": block(1024, 256, 14),
+    "layer4.0": block(1024, 512, 14, 2),
+    "layer4.1": block(2048, 512, 7),
+}
+
+
+@pytest.mark.parametrize("name", CHAINS)
+def test_right_and_the_same_bits_ten_times(name):
+    model, shape = CHAINS[name]()
+    model, x = randomized(model), feature_map(256, *shape, dtype=torch.bfloat16).relu()
+    for backend, differentiate in (None, True), ("triton", True), ("triton", False):
+
+        def run(fused=True, differentiate=differentiate):
+            twin = copy.deepcopy(model).train(differentiate)
+            return step(cw.fuse(twin) if fused else twin, [x], torch.bfloat16, differentiate=differentiate)
+
+        with cw.backend(backend), cw.record() as calls:
+            found = run()
+            assert_repeats(lambda: list(run().values()))
+        assert backends(calls, "batch_norm") == {"triton"}
+        # Against bfloat16's errors, float32 is as good an oracle as float64, in half the memory.
+        expected = run(fused=False)
+        exact = step(copy.deepcopy(model).train(differentiate), [x.float()], differentiate=differentiate)
+        for part, value in found.items():
+            if value.is_floating_point():
+                assert_conforms(value, expected[part], exact[part], part, torch.bfloat16)
+
+
+def test_more_than_two_billion_elements():
+    """Every image is the same, so the last one must come out as the first does, and as one image alone does."""
+    unit = randomized(cw.nn.ResNetUnit(64, 64, 1, fuse_add=True)).bfloat16()
+    image, gradient = (feature_map(1, 64, 512, 512, dtype=torch.bfloat16) for _ in range(2))
+
+    def run(batch):
+        x = image.expand(batch, -1, -1, -1).contiguous(memory_format=torch.channels_last).requires_grad_()
+        with cw.backend("triton"):
+            out = unit(x, x)
+        dx, dw = torch.autograd.grad(out, (x, unit.conv.weight), gradient.expand_as(out))
+        assert torch.equal(out[0], out[-1]) and torch.equal(dx[0], dx[-1])
+        return out[-1].float(), dx[-1].float(), dw.float() / batch
+
+    for large, small in zip(run(129), run(1), strict=True):
+        assert (large - small).norm() < 1e-2 * small.norm()
