@@ -1,0 +1,122 @@
+"""The training step that `bench models` times, and the weights and batch that it starts from."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from convweld.bench import sides, zoo
+
+CLASSES = 1000
+_LEARNING_RATE = 1e-3
+_NEVER = 1e-9
+
+
+@dataclass(frozen=True)
+class Case:
+    model: str
+    batch: int
+    size: int
+    dtype: str
+
+    @property
+    def shape(self) -> tuple[int, int, int, int]:
+        return (self.batch, 3, self.size, self.size)
+
+
+class Outcome(NamedTuple):
+    """What one step computed, on the CPU."""
+
+    loss: Tensor
+    outputs: Tensor
+    gradients: dict[str, Tensor]
+    statistics: dict[str, Tensor]
+
+
+def initial_model(name: str) -> nn.Module:
+    """The named model, with values changed so that two right implementations agree. Its operators stay the same."""
+    model = zoo.create(name, CLASSES)
+    _calm(model)
+    # Each side draws its own random numbers. At this rate the masks are still made and applied, but drop nothing.
+    for module in model.modules():
+        is_dropout = any(word in type(module).__name__ for word in ("Dropout", "StochasticDepth"))
+        for rate in ("p",) if is_dropout else ("drop_prob", "drop_rate"):
+            if getattr(module, rate, 0):
+                setattr(module, rate, _NEVER)
+    return model
+
+
+@torch.no_grad()
+def _calm(model: nn.Module) -> None:
+    """With the usual initial weights, a deep network amplifies rounding until its 16-bit gradients are mostly noise.
+
+    A positive shift in each norm keeps most units away from their activation's bend, and a small last norm in each
+    block damps the residual branches.
+    """
+    stacks = [module for module in model.modules() if isinstance(module, nn.Sequential)]
+    last = {found[-1] for stack in stacks for block in stack if len(found := _norms(block)) > 1}
+    for norm in _norms(model):
+        scale = 0.2 if norm in last else 1.0
+        norm.weight.uniform_(0.4 * scale, 0.6 * scale)
+        norm.bias.uniform_(0.75 * scale, 1.25 * scale)
+        if norm.running_var is not None:
+            norm.running_var.zero_()  # or the initial 1 would drown an error in the first update
+
+
+def _norms(module: nn.Module) -> list[nn.BatchNorm2d]:
+    return [found for found in module.modules() if isinstance(found, nn.BatchNorm2d) and found.affine]
+
+
+def random_batch(case: Case, device: torch.device) -> tuple[Tensor, Tensor]:
+    """Channels-last noise over a coarse pattern for each label.
+
+    On noise alone every image pools to the same features, and the true gradients are smaller than their rounding.
+    """
+    generator = torch.Generator(device).manual_seed(0)
+    labels = torch.arange(case.batch, device=device) % 4
+    patterns = torch.randn(4, 3, 2, 2, generator=generator, device=device)
+    images = torch.randn(case.shape, generator=generator, device=device)
+    images += F.interpolate(patterns, size=case.shape[2:])[labels]
+    return images.contiguous(memory_format=torch.channels_last), labels
+
+
+class Step:
+    """Forward under autocast, cross-entropy, backward and fused SGD with momentum, on one side's copy of a model."""
+
+    def __init__(self, side: str, model: nn.Module, batch: tuple[Tensor, Tensor], dtype: torch.dtype) -> None:
+        self.images, self.labels = batch
+        self.dtype = dtype
+        self.model, self._forward = sides.prepare(side, model, self.images.device)
+        if dtype is torch.float64:
+            self.model.double()
+            self.images = self.images.double()
+        # float16 gradients underflow unless the loss is scaled. A fixed scale never skips a step.
+        self._scale = 256.0 if dtype is torch.float16 else 1.0
+        self._optimizer = torch.optim.SGD(
+            self.model.parameters(), lr=_LEARNING_RATE / self._scale, momentum=0.9, fused=True
+        )
+
+    def __call__(self) -> None:
+        self._optimizer.zero_grad()
+        with sides.autocast(self.images.device, self.dtype):
+            outputs = self._forward(self.images)
+            loss = F.cross_entropy(outputs, self.labels)
+        (loss if self._scale == 1 else loss * self._scale).backward()
+        self._optimizer.step()
+        self._loss, self._outputs = loss.detach(), outputs.detach()
+
+    def outcome(self) -> Outcome:
+        """The last step's results."""
+        parameters, buffers = self.model.named_parameters(), self.model.named_buffers()
+        return Outcome(
+            self._loss.to("cpu", copy=True),
+            self._outputs.to("cpu", copy=True),
+            {name: found.grad.cpu() / self._scale for name, found in parameters if found.grad is not None},
+            {name: found.to("cpu", copy=True) for name, found in buffers if ".running_" in f".{name}"},
+        )
+
+    def is_finite(self) -> bool:
+        tensors = [self._loss, *self.model.parameters(), *self.model.buffers()]
+        return bool(torch.stack([tensor.isfinite().all() for tensor in tensors]).all())

@@ -1,0 +1,5 @@
+"""The `convweld` command."""
+
+from convweld.cli.app import main
+
+__all__ = ["main"]

@@ -1,0 +1,115 @@
+"""`convweld bench`."""
+
+import importlib
+import os
+from pathlib import Path
+from typing import Annotated, Any
+
+import torch
+import typer
+
+from convweld.bench import models as suite
+from convweld.bench import results, sides, tables
+from convweld.bench.errors import SetupError, summary
+from convweld.bench.step import Case
+from convweld.cli.common import MODEL_HELP, Dtype, default_dtype, no_speed_up, note
+
+app = typer.Typer(help="Time convweld beside eager PyTorch and torch.compile. With no command, runs models.")
+
+Out = Annotated[Path | None, typer.Option(help="Write the results to this JSON file.")]
+Quick = Annotated[bool, typer.Option("--quick", help="Run only a few cases.")]
+
+
+@app.command()
+def models(
+    model: Annotated[
+        list[str] | None,
+        typer.Option(help=f"{MODEL_HELP} May be repeated. Default: resnet50; without a GPU, resnet18."),
+    ] = None,
+    batch: Annotated[int | None, typer.Option(min=1, help="Default: 256; without a GPU, 8.")] = None,
+    size: Annotated[int | None, typer.Option(min=1, help="Image side. Default: 224; without a GPU, 64.")] = None,
+    dtype: Annotated[Dtype | None, typer.Option(help="Default: bfloat16 autocast on a GPU, else float32.")] = None,
+    peers: Annotated[
+        str | None,
+        typer.Option(help="eager, compile, both with a comma, or none. Default: both; without a GPU, eager."),
+    ] = None,
+    graph: Annotated[bool, typer.Option("--graph", help="Also replay each side as a CUDA graph.")] = False,
+    seconds: Annotated[float, typer.Option(min=0, help="About how long to time each side.")] = 5.0,
+    out: Out = None,
+) -> None:
+    """Check, then time, a whole training step."""
+    device = sides.default_device()
+    gpu = device.type == "cuda"
+    names = list(dict.fromkeys(model or ["resnet50" if gpu else "resnet18"]))
+    batch = batch or (256 if gpu else 8)
+    size = size or (224 if gpu else 64)
+    dtype = dtype or default_dtype(device)
+    chosen = _peers(peers if peers is not None else "eager,compile" if gpu else "eager")
+    if graph and not gpu:
+        raise SetupError("--graph needs a GPU, and PyTorch finds none")
+    _check_writable(out)
+    command = " ".join(["convweld bench models", *(f"--model {name}" for name in names)])
+    command += f" --batch {batch} --size {size} --dtype {dtype} --peers {','.join(chosen) or 'none'}"
+    command += " --graph" * graph + f" --seconds {seconds:g}" * (seconds != 5)
+    cases = [Case(name, batch, size, dtype.value) for name in names]
+    report = suite.run(command, cases, chosen, graph=graph, seconds=seconds, log=note, save=lambda r: _save(out, r))
+    typer.echo(suite.table(report))
+    if sentence := no_speed_up(device):
+        note(sentence)
+    if faults := suite.faults(report):
+        note("\n".join(f"error: {fault}" for fault in faults))
+        raise typer.Exit(1)
+
+
+@app.command()
+def softmax(quick: Quick = False, out: Out = None) -> None:
+    """Time softmax, log_softmax and logsumexp. Needs a GPU."""
+    _run_op_suite("softmax", quick, out)
+
+
+@app.command()
+def depthwise(quick: Quick = False, out: Out = None) -> None:
+    """Time depthwise convolution. Needs a GPU."""
+    _run_op_suite("depthwise", quick, out)
+
+
+@app.command()
+def table(file: Annotated[Path, typer.Argument(help="A file that --out wrote.", metavar="FILE")]) -> None:
+    """Print a results file as a Markdown table."""
+    typer.echo(tables.table(file))
+
+
+def _run_op_suite(name: str, quick: bool, out: Path | None) -> None:
+    _check_writable(out)
+    module = importlib.import_module(f"convweld.bench.{name}")
+    try:
+        report = module.run(f"convweld bench {name}" + " --quick" * quick, quick=quick)
+    except RuntimeError as error:
+        if torch.cuda.is_available():
+            raise
+        raise SetupError(f"bench {name} needs a GPU, and PyTorch finds none") from error
+    _save(out, report)
+    typer.echo(module.table(report))
+
+
+def _peers(text: str) -> list[str]:
+    names = [] if text == "none" else [name.strip() for name in text.split(",")]
+    if not set(names) <= set(sides.PEERS):
+        raise SetupError(f"--peers: expected eager, compile, both with a comma between, or none; got {text!r}")
+    return list(dict.fromkeys(names))
+
+
+def _check_writable(out: Path | None) -> None:
+    """Before minutes of timing, and without touching the results that the file may hold."""
+    if out is not None:
+        nearest = next(path for path in (out, *out.absolute().parents) if os.path.exists(path))
+        if nearest.is_dir() == (nearest == out) or not os.access(nearest, os.W_OK):
+            raise SetupError(f"--out: cannot write a file at {out}")
+
+
+def _save(out: Path | None, report: dict[str, Any]) -> None:
+    if out is not None:
+        try:
+            results.write(out, report)
+        except OSError as error:
+            raise SetupError(f"--out: cannot write {out}: {summary(error)}") from error

@@ -1,0 +1,46 @@
+from pathlib import Path
+
+import pytest
+
+from convweld.bench import results, tables
+from convweld.bench.errors import SetupError
+
+ROOT = Path(__file__).parents[2]
+
+
+@pytest.fixture
+def project(tmp_path):
+    row = {"model": "net", "batch": 8, "size": 32, "dtype": "float32", "sides": {"convweld": {"wall_ms": 12.5}}}
+    results.write(tmp_path / "benchmarks/small.json", results.report("models", r"a \1 command", [row]))
+    (tmp_path / "docs").mkdir()
+    (tmp_path / "README.md").write_text("Blocks open with `<!-- table: NAME -->`.\n")
+    return tmp_path
+
+
+def test_the_committed_tables_are_current():
+    assert not list(tables.stale_pages(ROOT)), "run `make tables`"
+
+
+def test_only_the_blocks_are_rewritten(project):
+    page, layout = project / "docs/speed.md", "Before\n{0}{1}{2}Between\n{0}{3}{2}After\n"
+    start, end = "<!-- table: small -->\n", "<!-- /table -->\n"
+    page.write_text(layout.format(start, "| old |\n\nfigures\n", end, ""))
+    assert list(tables.stale_pages(project)) == [page]
+    tables.rewrite(project)
+    table = tables.table(project / "benchmarks/small.json") + "\n"
+    assert "12.50" in table and page.read_text(encoding="utf-8") == layout.format(start, table, end, table)
+    assert not tables.stale_pages(project)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("<!-- table: absent -->\n<!-- /table -->\n", "absent.json"),
+        ("<!-- table: small -->\nProse\n<!-- table: small -->\n<!-- /table -->\n", "has no <!-- /table -->"),
+    ],
+)
+def test_a_broken_block_raises_and_loses_no_text(project, text, message):
+    (project / "README.md").write_text(text)
+    with pytest.raises(SetupError, match=message):
+        tables.rewrite(project)
+    assert (project / "README.md").read_text() == text

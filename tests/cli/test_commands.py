@@ -1,0 +1,160 @@
+import json
+import re
+import sys
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+import convweld as cw
+from convweld.bench import results, sides
+from convweld.cli import main
+from convweld.runtime import device
+
+GPU = torch.cuda.is_available()
+without_gpu = pytest.mark.skipif(GPU, reason="describes a machine with no GPU")
+TINY = "--model timm/test_resnet --batch 4 --size 64"
+
+
+@pytest.fixture
+def convweld(capsys, monkeypatch, tmp_path):
+    """Runs a command line in an empty folder. Any exception but an exit fails the test."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(line, status=0):
+        with pytest.raises(SystemExit) as ended:
+            main(line.split())
+        out, err = (re.sub(r"\x1b\[[\d;]*m", "", text) for text in capsys.readouterr())
+        assert ended.value.code == status, out + err
+        return SimpleNamespace(out=out, err=err)
+
+    return run
+
+
+def figures(text, title):
+    line = next(line for line in text.splitlines() if title in line)
+    return [float(number.replace(",", "")) for number in re.findall(r"\d[\d,.]*", line)]
+
+
+@pytest.mark.parametrize(
+    ("command", "words"),
+    [
+        ("", "demo bench explain info"),
+        ("demo", "--model --data --steps"),
+        ("explain", "MODEL --size"),
+        ("bench", "models softmax depthwise table"),
+        ("bench models", "--peers --graph --out"),
+        ("bench softmax", "--quick --out"),
+    ],
+)
+def test_help(convweld, command, words):
+    shown = convweld(f"{command} --help").out
+    assert all(word in shown for word in words.split())
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("demo --model resnet5", "unknown model 'resnet5': did you mean resnet50"),
+        ("explain timm/zzz", "unknown model 'timm/zzz'"),
+        ("explain fasterrcnn_resnet50_fpn", "unknown model"),
+        ("bench --model resnet18 --model zzz", "unknown model 'zzz'"),
+        ("explain squeezenet1_1 --size 2", "cannot run squeezenet1_1 on an input of (2, 3, 2, 2)"),
+        ("demo --data absent", "absent is not a folder"),
+        ("demo --data .", "found 0 in 0"),
+        ("bench --peers eager,jax", "--peers: expected"),
+        ("bench --out .", "--out: cannot write"),
+        ("bench softmax --out list.json/inside.json", "--out: cannot write"),
+        ("bench table absent.json", "cannot read absent.json"),
+        ("bench table cut.json", "cannot read cut.json"),
+        ("bench table list.json", "not a results file"),
+        ("bench table bare.json", "incomplete"),
+        pytest.param("bench --graph", "--graph needs a GPU", marks=without_gpu),
+        pytest.param("bench softmax --quick", "needs a GPU", marks=without_gpu),
+        pytest.param("bench depthwise", "needs a GPU", marks=without_gpu),
+    ],
+)
+def test_a_mistake_gets_one_line(convweld, tmp_path, line, message):
+    for name, text in {"cut": '{"format"', "list": "[]", "bare": '{"format": 1, "suite": "models"}'}.items():
+        (tmp_path / f"{name}.json").write_text(text)
+    shown = convweld(line, status=1)
+    assert not shown.out and shown.err.startswith("error: ") and shown.err.count("\n") == 1 and message in shown.err
+
+
+@pytest.mark.parametrize(
+    ("line", "module", "package"),
+    [
+        ("explain resnet18", "torchvision", "torchvision"),
+        ("bench --model timm/resnet18", "timm", "timm"),
+        ("demo", "sklearn.datasets", "scikit-learn"),
+    ],
+)
+def test_a_missing_extra_is_named(convweld, monkeypatch, line, module, package):
+    monkeypatch.setitem(sys.modules, module, None)
+    assert f"pip install {package}" in convweld(line, status=1).err
+
+
+def test_info(convweld, monkeypatch):
+    monkeypatch.setenv("CONVWELD_CACHE_DIR", "plans")
+    shown = convweld("info").out
+    assert cw.__version__ in shown and torch.__version__ in shown and re.search("Cache folder +plans", shown)
+    assert re.search("triton +serves .*batch_norm" if GPU else "triton +unavailable", shown)
+    assert re.search("reference +serves .*batch_norm", shown)
+
+
+def test_info_without_triton_or_platformdirs(convweld, monkeypatch):
+    monkeypatch.delenv("CONVWELD_CACHE_DIR", raising=False)
+    monkeypatch.setitem(sys.modules, "platformdirs", None)
+    monkeypatch.setattr(device, "has_triton", lambda: False)
+    shown = convweld("info").out
+    assert "unavailable: Triton is not installed" in shown and re.search("Cache folder +unknown", shown)
+
+
+def test_explain(convweld):
+    shown = convweld("explain resnet18 --size 32").out
+    assert re.search("20 of 20", shown) and "layer4" in shown
+
+
+def test_the_demo_learns_the_digits_alike_on_both_sides(convweld):
+    with cw.record() as calls:
+        shown = convweld("demo --model timm/test_resnet --steps 60 --batch 32 --size 32").out
+    assert any(call.op == "batch_norm" and call.direction == "backward" for call in calls)
+    stock, fused = figures(shown, "First loss")
+    assert fused == pytest.approx(stock, rel=3e-2 if GPU else 1e-4)
+    assert max(figures(shown, "Final loss")) < 0.5 * stock
+    assert min(figures(shown, "Held-out accuracy")) > 70
+    assert min(figures(shown, "Images a second")) > 0
+    assert ("No speed-up is to be had here" in shown) != GPU
+
+
+def test_the_demo_trains_on_a_small_folder_and_names_a_bad_file(convweld, tmp_path):
+    image = pytest.importorskip("PIL.Image")
+    for index in range(6):
+        (tmp_path / f"pets/{index % 2}").mkdir(parents=True, exist_ok=True)
+        image.new("L", (9, 9), 40 * index).save(tmp_path / f"pets/{index % 2}/{index}.png")
+    (tmp_path / "pets/0/bad.png").touch()
+    shown = convweld("demo --model timm/test_resnet --data pets --steps 1 --size 32")
+    assert "bad.png" in shown.err and "2 classes, 5 images to train on, 1 held out" in shown.out
+
+
+def test_bench_runs_models_and_its_file_gives_the_same_table(convweld, tmp_path):
+    shown = convweld(f"bench {TINY} --peers eager --dtype float32 --seconds 0 --out new/results.json").out
+    assert shown.count("passed") == 2 and shown == convweld("bench table new/results.json").out
+    command = json.loads((tmp_path / "new/results.json").read_text())["command"]
+    assert command == f"convweld bench models {TINY} --dtype float32 --peers eager --seconds 0"
+
+
+def test_bench_fails_when_its_check_does(convweld, monkeypatch):
+    monkeypatch.setattr(sides, "fuse", lambda model: lambda images: -model(images))
+    assert "convweld: failed the check" in convweld(f"bench {TINY} --peers none --seconds 0", status=1).err
+
+
+@pytest.mark.parametrize("name", ["softmax", "depthwise"])
+def test_an_op_suite_is_run_saved_and_shown(convweld, monkeypatch, name):
+    suite = SimpleNamespace(
+        run=lambda command, quick=False: results.report(name, command, [{"quick": quick}]),
+        table=lambda report: f"{report['command']}: {report['rows']}",
+    )
+    monkeypatch.setitem(sys.modules, f"convweld.bench.{name}", suite)
+    shown = convweld(f"bench {name} --quick --out results.json").out
+    assert shown == f"convweld bench {name} --quick: [{{'quick': True}}]\n" == convweld("bench table results.json").out
