@@ -34,7 +34,8 @@ class Context(NamedTuple):
 
 
 class _State(threading.local):
-    context = Context()
+    def __init__(self) -> None:
+        self.context = Context()  # not a class attribute, which torch.compile 2.11 would read in its place
 
 
 state = _State()
