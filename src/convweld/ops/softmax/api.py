@@ -1,0 +1,155 @@
+"""Drop-in replacements for torch.softmax, torch.log_softmax and torch.logsumexp."""
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+from torch.compiler import is_compiling, is_dynamo_compiling
+
+from convweld.ops.common.tensors import is_plain, is_transformed
+from convweld.ops.softmax import autograd, plans, repeats
+from convweld.ops.softmax.problem import DTYPES, Ints
+from convweld.runtime.context import Call, state
+from convweld.runtime.errors import InputError
+from convweld.runtime.plans import cache
+
+_FLOATS = frozenset(DTYPES)
+_any_autocast = torch._C._is_any_autocast_enabled
+_dispatch_modes = torch._C._len_torch_dispatch_stack
+
+
+class _DtypeError(InputError, NotImplementedError):
+    """PyTorch raises NotImplementedError for a dtype that it has no kernel for."""
+
+
+def softmax(x: Tensor, dim: int = -1, dtype: torch.dtype | None = None) -> Tensor:
+    """exp(x) / Σ exp(x) along `dim`. With `dtype`, as if `x` were cast to it first."""
+    return _call("softmax", x, dim if type(dim) is int else _integer(dim), False, dtype)
+
+
+def log_softmax(x: Tensor, dim: int = -1, dtype: torch.dtype | None = None) -> Tensor:
+    """x − log Σ exp(x) along `dim`. With `dtype`, as if `x` were cast to it first."""
+    return _call("log_softmax", x, dim if type(dim) is int else _integer(dim), False, dtype)
+
+
+def logsumexp(x: Tensor, dim: int | Sequence[int] | None = None, keepdim: bool = False) -> Tensor:
+    """log Σ exp(x) over one axis, over several, or with `dim=None` over all."""
+    if type(keepdim) is not bool:
+        raise InputError(f"keepdim: expected a bool, got {keepdim!r}")
+    if dim is None or type(dim) is int:
+        return _call("logsumexp", x, dim, keepdim, None)
+    axes = tuple(_integer(axis) for axis in dim) if isinstance(dim, tuple | list | range) else _integer(dim)
+    return _call("logsumexp", x, axes, keepdim, None)
+
+
+def _integer(dim: Any) -> int:
+    if isinstance(dim, bool) or not hasattr(dim, "__index__"):
+        raise InputError(f"dim: expected an int, got {dim!r}")
+    return operator.index(dim)
+
+
+def _call(op: str, x: Tensor, dim: int | Ints | None, keepdim: bool, dtype: torch.dtype | None) -> Tensor:
+    """A small call is bound by the host, so one that repeats an earlier call goes straight to its launch."""
+    if not is_dynamo_compiling() and type(x) is Tensor and not x.is_nested:
+        known = repeats.known.get((op, x.shape, dim, keepdim, dtype))
+        if known is not None:
+            matches, context, run = known
+            if matches(x) and context is state.context and not x.data_ptr() & 15:
+                if forward_ad._current_level < 0 and not _dispatch_modes():
+                    return run(x)
+    return _dispatch(op, x, dim, keepdim, dtype)
+
+
+def _dispatch(op: str, x: Tensor, dim: int | Ints | None, keepdim: bool, dtype: torch.dtype | None) -> Tensor:
+    if is_compiling():
+        return _compiled(op, x, dim, keepdim, dtype)
+    if not is_plain(x) or is_transformed() or _dispatch_modes() or x.is_neg():
+        return _standard(op, x, dim, keepdim, dtype)
+    try:
+        shape, strides, aligned = x.shape, x.stride(), not x.data_ptr() & 15
+    except RuntimeError:  # sparse, nested or batched: it has no plain memory
+        return _standard(op, x, dim, keepdim, dtype)
+    stored = result_dtype = x.dtype
+    if dtype is not None or stored not in _FLOATS or _any_autocast():
+        if stored.is_complex:
+            return _standard(op, x, dim, keepdim, dtype)
+        result_dtype = _result_dtype(op, x, dtype)
+        if stored not in _FLOATS:
+            return _call(op, x.to(result_dtype), dim, keepdim, result_dtype)
+    context = state.context
+    tracked = x.requires_grad and torch.is_grad_enabled()
+    keeps_exact = tracked and op == "logsumexp"
+    stage = cache.get(
+        plans.forward,
+        op,
+        shape,
+        strides,
+        stored,
+        x.device,
+        aligned,
+        dim,
+        keepdim,
+        result_dtype,
+        keeps_exact,
+        context.backend,
+    )
+    if context.recordings:
+        context.note(stage.call)
+    elif aligned and not x.requires_grad:
+        repeats.remember((op, shape, dim, keepdim, dtype), x, context, stage)
+    return autograd.Rows.apply(x, stage, dim, context) if tracked else stage.run(x)
+
+
+def _result_dtype(op: str, x: Tensor, dtype: torch.dtype | None) -> torch.dtype:
+    if dtype is not None:
+        if not isinstance(dtype, torch.dtype) or dtype not in DTYPES:
+            raise _DtypeError(f"dtype: expected float16, bfloat16, float32 or float64, got {dtype!r}")
+        return dtype
+    if x.dtype in DTYPES:
+        # Autocast runs all three in float32 on accelerators, and leaves them alone on the CPU.
+        kind = x.device.type
+        widened = kind not in ("cpu", "meta") and x.dtype != torch.float64 and torch.is_autocast_enabled(kind)
+        return torch.float32 if widened else x.dtype
+    if op == "logsumexp" and not x.is_floating_point():
+        return torch.get_default_dtype()
+    raise _DtypeError(f"x: expected float16, bfloat16, float32 or float64, got {x.dtype}")
+
+
+def _compiled(op: str, x: Tensor, dim: int | Ints | None, keepdim: bool, dtype: torch.dtype | None) -> Tensor:
+    # The flag behind `is_exporting()`, which torch 2.11 answers with True under torch.compile too.
+    if torch.compiler._is_exporting_flag or not is_plain(x) or x.is_complex() or _differentiated_by_transform():
+        return _stock(op, x, dim, keepdim, dtype)
+    dtype = _result_dtype(op, x, dtype)
+    axes = list(plans.axes_of(dim, x.dim()))
+    if x.dtype not in DTYPES:
+        x = x.to(dtype)
+    if op == "logsumexp":
+        return autograd.logsumexp_op(x, axes, dtype, keepdim, state.context.backend)[0]
+    return autograd.softmax_op(x, axes, dtype, op == "log_softmax", state.context.backend)
+
+
+def _differentiated_by_transform() -> bool:
+    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+
+
+def _standard(op: str, x: Tensor, dim: int | Ints | None, keepdim: bool, dtype: torch.dtype | None) -> Tensor:
+    if not torch.overrides.is_tensor_like(x):
+        raise InputError(f"x: expected a tensor, got {type(x).__name__}")
+    result = _stock(op, x, dim, keepdim, dtype)
+    state.context.note(Call(op, "forward", "reference", "standard", "this tensor or mode needs standard operators"))
+    return result
+
+
+def _stock(op: str, x: Tensor, dim: Any, keepdim: bool, dtype: torch.dtype | None) -> Tensor:
+    if op == "softmax":
+        return torch.softmax(x, dim, dtype=dtype)
+    if op == "log_softmax":
+        return torch.log_softmax(x, dim, dtype=dtype)
+    if dim is None or dim == ():
+        if not isinstance(x, Tensor):  # a torch.fx proxy, whose rank is unknown
+            return torch.logsumexp(x.reshape(-1), 0).reshape((1,) * x.dim() if keepdim else ())
+        dim = tuple(range(x.dim()))
+    return torch.logsumexp(x, dim, keepdim)
