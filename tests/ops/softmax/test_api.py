@@ -65,7 +65,7 @@ def test_backward_follows_the_forward_and_keeps_channels_last():
 
 def test_a_repeated_call_plans_nothing_and_a_different_one_is_noticed():
     x, storage = sample(8, 8), sample(65)
-    others = [x.t(), x.double(), storage[1:].view(8, 8), torch._neg_view(x), x.clone().requires_grad_()]
+    others = [x.t(), x.view(4, 16), x.double(), storage[1:].view(8, 8), torch._neg_view(x), x.clone().requires_grad_()]
     with cw.backend("triton"):
         api.softmax(x)
         before = cache.info()

@@ -20,6 +20,7 @@ def test_every_back_end_and_dtype(op, dtype, backend):
     ("shape", "dim", "dtype", "kernel"),
     [
         ((9, 197), -1, torch.bfloat16, "resident_rows"),
+        ((1, 515), 1, torch.float16, "resident_rows"),
         ((4, 515), 1, torch.float32, "resident_rows"),
         ((70, 10), 1, torch.float16, "resident_rows"),
         ((2, 3, 4, 5), 1, torch.float32, "resident_columns"),

@@ -17,7 +17,7 @@ def call(op, shape, dim, dtype=torch.bfloat16, backward=False):
 
 
 def workload():
-    call("softmax", (98304, 197), 1)
+    call("softmax", (1024, 197), 1)
     call("softmax", (65536, 50257), 1, backward=True)
     call("log_softmax", (512, 896, 48), 1, torch.float64)
     call("logsumexp", (64, 64, 4096), (0, 2), torch.float16, backward=True)
@@ -25,7 +25,7 @@ def workload():
 
 @pytest.mark.parametrize("arch", DEVICES)
 def test_compiles(arch):
-    assert assert_compiles(workload, arch) == {"softmax_rows"}
+    assert assert_compiles(workload, arch) == {"softmax_rows", "softmax_matrix"}
 
 
 @pytest.mark.parametrize(
@@ -49,6 +49,13 @@ def test_rules(arch, op, shape, dim, kernel, launches):
         call(op, shape, dim)
     assert [found.kernel for found in calls] == [kernel]
     assert len(rehearsal.launches) == launches
+
+
+def test_a_small_matrix_takes_the_launch_with_few_arguments():
+    with rehearse(DEVICES["sm_90"]) as rehearsal:
+        for shape in ((2, 32, 64), (1, 1000), (32768, 1024)):
+            call("softmax", shape, -1)
+    assert [launch.kernel.__name__ for launch, _ in rehearsal.launches] == [*["softmax_matrix"] * 2, "softmax_rows"]
 
 
 @pytest.mark.parametrize("lengths", [range(100, 300), range(50000, 50200)])

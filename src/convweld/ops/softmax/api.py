@@ -53,8 +53,8 @@ def _integer(dim: Any) -> int:
 
 def _call(op: str, x: Tensor, dim: int | Ints | None, keepdim: bool, dtype: torch.dtype | None) -> Tensor:
     """A small call is bound by the host, so one that repeats an earlier call goes straight to its launch."""
-    if not is_dynamo_compiling() and type(x) is Tensor and not x.is_nested:
-        known = repeats.known.get((op, x.shape, dim, keepdim, dtype))
+    if not is_dynamo_compiling() and type(x) is Tensor:
+        known = repeats.known.get((op, x.numel(), dim, keepdim, dtype))
         if known is not None:
             matches, context, run = known
             if matches(x) and context is state.context and not x.data_ptr() & 15:
@@ -98,9 +98,12 @@ def _dispatch(op: str, x: Tensor, dim: int | Ints | None, keepdim: bool, dtype: 
     )
     if context.recordings:
         context.note(stage.call)
-    elif aligned and not x.requires_grad:
-        repeats.remember((op, shape, dim, keepdim, dtype), x, context, stage)
-    return autograd.Rows.apply(x, stage, dim, context) if tracked else stage.run(x)
+    if tracked:
+        return autograd.Rows.apply(x, stage, dim, context)
+    result = stage.run(x)
+    if aligned and not x.requires_grad and not context.recordings:
+        repeats.remember((op, x.numel(), dim, keepdim, dtype), x, context, stage)
+    return result
 
 
 def _result_dtype(op: str, x: Tensor, dtype: torch.dtype | None) -> torch.dtype:

@@ -12,11 +12,12 @@ from torch import Tensor
 
 from convweld.ops.common.sizes import ceil_div, power_of_two
 from convweld.ops.softmax import configs
-from convweld.ops.softmax.kernels.schedules import softmax_rows
+from convweld.ops.softmax.kernels.schedules import softmax_matrix, softmax_rows
 from convweld.ops.softmax.problem import (
     Geometry,
     Operand,
     Problem,
+    Strides,
     dense_strides,
     exact_dtype,
     geometry,
@@ -24,6 +25,7 @@ from convweld.ops.softmax.problem import (
 )
 from convweld.runtime.launcher import Launch
 
+_HOST_BOUND = 2**21  # a pass over fewer elements takes the GPU less time than its launch takes the host
 _TYPES = {torch.float16: tl.float16, torch.bfloat16: tl.bfloat16, torch.float32: tl.float32, torch.float64: tl.float64}
 # The dimension of a tile along which Triton lays a warp when it can prove no dimension contiguous.
 _WARP_DIM = 0 if triton.__version__.startswith("3.6.") else 1
@@ -94,12 +96,22 @@ def _form(problem: Problem, shape: Geometry, access: configs.Access, config: con
     )
 
 
+def _is_small_matrix(problem: Problem, shape: Geometry) -> bool:
+    contiguous = Strides(outer=0, inner=shape.length if shape.rows > 1 else 0, fold=0, step=1)
+    return (
+        problem.op != "logsumexp"
+        and not problem.backward
+        and shape.strides["source"] == shape.strides["result"] == contiguous
+        and shape.rows * shape.length < _HOST_BOUND
+    )
+
+
 class Pass:
     """Runs a problem that has a geometry."""
 
-    def __init__(self, problem: Problem, shape: Geometry, config: configs.Config | None = None) -> None:
+    def __init__(self, problem: Problem, shape: Geometry) -> None:
         access = configs.access(problem, shape)
-        config = config or configs.choose(problem, shape, access)
+        config = configs.choose(problem, shape, access)
         form = _form(problem, shape, access, config)
         self.kernel = config.schedule + ("_columns" if access.across else "_rows")
         self._result = (problem.result_shape, problem.result_strides)
@@ -141,7 +153,12 @@ class Pass:
                 num_warps=problem.device.warps(config.threads),
             )
 
-        if config.schedule == "staggered":
+        self._matrix = self._like_source and config.schedule == "resident" and _is_small_matrix(problem, shape)
+        if self._matrix:
+            sizes = {"rows": shape.rows, "length": shape.length}
+            warps = problem.device.warps(config.threads)
+            self._launches = [Launch(softmax_matrix, problem.device, (groups,), **sizes, F=form, num_warps=warps)]
+        elif config.schedule == "staggered":
             self._launches = [launch("staggered", groups * parts + lag, room)]
             self._scratch = (torch.zeros, 1 + (groups * parts + lag) * config.rows, torch.int64)
         elif config.schedule == "split":
@@ -157,6 +174,9 @@ class Pass:
             result = torch.empty_like(source)
         else:
             result = source.new_empty_strided(*self._result, dtype=self._dtype)
+        if self._matrix:
+            self._launches[0](source, result)
+            return result
         if self._exact is not None:
             exact = torch.empty_like(result, dtype=self._exact)
         scratch = None
@@ -169,13 +189,13 @@ class Pass:
 
     def shortcut(self) -> Callable[[Tensor], Tensor]:
         """The same forward pass, for calls so small that each step on the host shows."""
-        if not self._like_source or self._exact is not None or self._scratch is not None:
+        if not self._matrix:
             return self.__call__
         launch, empty_like = self._launches[0].__call__, torch.empty_like
 
         def run(source: Tensor) -> Tensor:
             result = empty_like(source)
-            launch(source, result, None, None, None)
+            launch(source, result)
             return result
 
         return run

@@ -1,6 +1,6 @@
 """Recent calls that needed no gradient, each with a test of whether a tensor would take the same plan.
 
-Describing a call for the plan cache takes about 4 µs, half of what PyTorch spends on a whole small softmax. Dynamo's
+Describing a call for the plan cache takes about half of what PyTorch spends on a whole small softmax. Dynamo's
 tensor guard compares dtype, device, sizes, strides, `requires_grad` and dispatch keys in one native call. The keys
 include those of this thread, so a change of autocast, torch.func or tracing fails the test. It sees neither the
 address, nor forward-mode tangents, nor dispatch modes: those are left to the caller.

@@ -1,4 +1,4 @@
-"""The order in which programs sum and finish rows, and the one kernel through which all are launched."""
+"""The order in which programs sum and finish rows, and the kernels through which they are launched."""
 
 import triton
 import triton.language as tl
@@ -222,3 +222,14 @@ def softmax_rows(
         _staggered((source, grad, result), scratch_ptr, sizes, parts.to(F.index), lag.to(F.index), F)
     else:
         _streamed((source, grad, result), exact_ptr, scratch_ptr, sizes, parts.to(F.index), reach.to(F.index), F)
+
+
+@kernel
+def softmax_matrix(
+    source_ptr: tl.tensor, result_ptr: tl.tensor, rows: tl.int32, length: tl.int32, F: tl.constexpr
+) -> None:
+    """A resident forward pass over a contiguous matrix. Every argument of a launch costs time on the host."""
+    strides = (length, length, length, length)  # only the second counts: rows are neither nested nor folded
+    source, result = make_operand(source_ptr, strides, "step", F), make_operand(result_ptr, strides, "step", F)
+    length = aligned(length, F.step_align)
+    _resident((source, source, result), result_ptr, (rows, rows, length, length), F)
