@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import math
 
 import torch
 from torch import nn
@@ -10,9 +11,16 @@ import convweld as cw
 from tests.support.checks import DEVICE, assert_conforms
 
 
+def noise(shape, seed=None):
+    """Small tensors are drawn on the CPU, so that a test sees the same numbers on every machine."""
+    source = "cpu" if math.prod(shape) < 2**20 else DEVICE
+    generator = None if seed is None else torch.Generator(source).manual_seed(seed)
+    return torch.randn(shape, generator=generator, device=source).to(DEVICE)
+
+
 def feature_map(*shape, dtype=torch.float32, channels_last=True):
     """Random values that are neither centred nor of unit size."""
-    values = (torch.randn(shape, device=DEVICE) * 1.7 + 0.6).to(dtype)
+    values = (noise(shape) * 1.7 + 0.6).to(dtype)
     return values.contiguous(memory_format=torch.channels_last) if channels_last else values
 
 
@@ -44,8 +52,7 @@ def step(model, inputs, autocast=None, forward=None, differentiate=True):
         out = (forward or model)(*inputs)
     found = {"output": out}
     if differentiate:
-        generator = torch.Generator(DEVICE).manual_seed(2)
-        out.backward((torch.randn(out.shape, generator=generator, device=DEVICE) + 0.3).bfloat16().to(out.dtype))
+        out.backward((noise(out.shape, seed=2) + 0.3).bfloat16().to(out.dtype))
         found |= {f"input {index}": given.grad for index, given in enumerate(inputs)}
         found |= {name: parameter.grad for name, parameter in model.named_parameters()}
     return {name: value for name, value in (found | dict(model.named_buffers())).items() if value is not None}

@@ -9,10 +9,11 @@ from torch import Tensor, fx, nn
 
 from convweld.fusion import code, layout, leaves
 from convweld.fusion.classes import stock_method
+from convweld.fusion.gates import rewrite_gates
 from convweld.fusion.guards import Bind
 from convweld.fusion.match import find_chains
 from convweld.fusion.sites import Site, run_site, site_of
-from convweld.fusion.standins import Reference, Untraceable
+from convweld.fusion.standins import Untraceable
 from convweld.fusion.trace import Tracer
 
 # One entry an argument: TENSOR, OTHER, or the argument itself if it is None, a bool or a string; then the keywords.
@@ -74,7 +75,7 @@ def _rewrite(tracer: Tracer, channels_last: bool) -> tuple[tuple[Site, ...], tup
     for match in find_chains(graph):
         sites.append(site_of(match, channels_last))
         with graph.inserting_before(match.nodes[-1]):
-            site = tracer.create_arg(Reference(tracer, tracer.guards.constant(sites[-1]), sites[-1]))
+            site = tracer.constant_node(sites[-1])
             operands = [results.get(node, node) for node in (match.source, match.added)]
             results[match.nodes[-1]] = graph.call_function(run_site, (site, tracer.live, *operands))
         match.nodes[-1].replace_all_uses_with(results[match.nodes[-1]])
@@ -91,6 +92,7 @@ def _rewrite(tracer: Tracer, channels_last: bool) -> tuple[tuple[Site, ...], tup
                 node.update_arg(1, graph.call_function(layout.to_channels_last, (node.args[1],)))
         elif channels_last and node.op == "call_method" and node.target in ("view", "view_as"):
             node.op, node.args, node.target = "call_function", (node.args[0], node.target, *node.args[1:]), layout.view
+    rewrite_gates(graph, tracer.constant_node)
     return tuple(sites), tuple(reversed(alone))
 
 

@@ -18,7 +18,7 @@ class Role(NamedTuple):
     kind: str  # "conv", "norm", "act", "add", "max_pool", "drop_path", or "pure" for any other call with no effects
     operands: tuple[Any, ...] = ()
     slot: int = -1  # of the module
-    detail: Any = None  # an Activation; a MaxPool; whether a convolution pads "same"; the norm module itself
+    detail: Any = None  # an Activation; a MaxPool; whether a convolution pads "same"; the norm module; "global mean"
     in_place: bool = False
 
 
@@ -74,17 +74,26 @@ def record(tracer: Tracer, kind: str, module: Reference, /, *args: Any, **kwargs
         return _module_node(tracer, "max_pool", module, x, pool)
     if kind == "drop_path" and getattr(module, "mode", "row") == "row":
         return _module_node(tracer, "drop_path", module, x)
+    if kind == "pure" and getattr(module, "output_size", None) in (1, (1, 1), [1, 1]):
+        return _module_node(tracer, "pure", module, x, "global mean")
     if kind in ("pure", "conv", "conv_same", "conv1d", "softmax"):
         return _module_node(tracer, "pure", module, x)
     return tracer.replay(module, (x,), {})
+
+
+def call_of(node: fx.Node) -> tuple[Any, tuple[Any, ...]]:
+    """The function, or the method's name, that a node calls, and its positional arguments."""
+    if "callee" in node.meta:
+        return node.meta["callee"], node.args[1:]
+    return (node.target, node.args) if node.op in ("call_function", "call_method") else (None, ())
 
 
 def role_of(node: fx.Node) -> Role | None:
     """None for a node that may have any effect."""
     if "role" in node.meta:
         return node.meta["role"]
-    callee, args = (node.meta["callee"], node.args[1:]) if "callee" in node.meta else (node.target, node.args)
-    if node.op not in ("call_function", "call_method") or not args or not isinstance(args[0], fx.Node):
+    callee, args = call_of(node)
+    if not args or not isinstance(args[0], fx.Node):
         return None
     if found := kinds.call_activation(callee, args[1:], node.kwargs):
         return Role("act", args[:1], -1, *found)

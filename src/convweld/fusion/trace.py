@@ -73,9 +73,10 @@ class Tracer(fx.proxy.GraphAppendingTracer):
             node = self.graph.call_function(operator.getitem, (self.live, self.guards.slot(name_of(a))))
             node.meta["role"] = roles.Role("pure")
             return node
-        if isinstance(a, enum.Enum):
-            return self.create_arg(Reference(self, self.guards.constant(a), a))
-        return super().create_arg(a)
+        return self.constant_node(a) if isinstance(a, enum.Enum) else super().create_arg(a)
+
+    def constant_node(self, value: Any) -> fx.Node:
+        return self.create_arg(Reference(self, self.guards.constant(value), value))
 
     def marked(self, node: fx.Node, *, tensor: bool = False, unknown: bool = False) -> Value:
         """`unknown` says that the value might be None."""

@@ -29,12 +29,13 @@ def run(pattern, layers, side, adds=False):
 
 
 def workload():
-    """A stem, both kinds of block, awkward channels in float32, and inference."""
+    """A stem, both kinds of block, the widest folded layer, awkward channels in float32, and inference."""
     half = torch.bfloat16
     run(Pattern((RELU,), pool=MaxPool((3, 3), (2, 2), (1, 1))), [layer(3, 64, 7, 2, half)], 224)
     main = [layer(256, 128, 1, 1, half), layer(128, 128, 3, 2, half), layer(128, 512, 1, 1, half)]
     run(Pattern((RELU, RELU, NONE), True, RELU), [*main, layer(256, 512, 1, 2, half)], 56, adds=True)
     run(Pattern((RELU, NONE), after=RELU), [layer(512, 128, 1, 1, half), main[2]], 28, adds=True)
+    run(Pattern((Activation("relu6"),)), [layer(256, 1024, 1, 1, torch.float16)], 14)
     run(Pattern((Activation("gelu"),)), [layer(33, 20, 3, 1, torch.float32)], 28)
     with torch.no_grad():
         run(Pattern((NONE,), after=Activation("silu")), [layer(64, 64, 1, 1, half, training=False)], 28, adds=True)
@@ -45,5 +46,6 @@ def test_kernels_compile_within_the_targets_limits(arch):
     assert assert_compiles(workload, arch) == {
         "conv_pack_stem", "conv_forward", "conv_data_gradient", "conv_weight_gradient", "conv_weight_gradient_sum",
         "norm_finalize", "norm_apply", "norm_pool", "norm_gradient_sums", "norm_gradient_finalize",
-        "norm_input_gradient", "norm_pool_input_gradient",
+        "norm_input_gradient", "norm_pool_input_gradient", "norm_mask_gradient",
+        "fold_gram", "fold_moments", "fold_weight_gradient", "fold_correction", "fold_data_gradient",
     }  # fmt: skip

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from convweld.ops.batch_norm.problem import NormProblem
+from convweld.ops.batch_norm.problem import MASKED, NormProblem
 from convweld.ops.common.sizes import ceil_div, fitting_block
 
 
@@ -20,9 +20,23 @@ class Layout(NamedTuple):
     grid: tuple[int, int]  # row programs, channel tiles
 
 
-ELEMENTWISE = Tile(4096, 256)
-REDUCING = Tile(2048, 128, programs_per_processor=6)
+MOMENTS = Tile(4096, 128, programs_per_processor=4, widest=64)
+MASKING = Tile(2048, 128, programs_per_processor=4)
 POOLING = Tile(1024, 128)
+
+
+def elementwise_tile(problem: NormProblem) -> Tile:
+    return Tile(2048, 128, widest=32 if problem.channels % 64 else 128)
+
+
+def sums_tile(problem: NormProblem) -> Tile:
+    """As many programs as stay resident, which the registers of each kind of tail decide."""
+    tail = problem.tail
+    if tail.rereads_residual:
+        return Tile(1024, 128, programs_per_processor=4)
+    if tail.keeps_mask or tail.act.name not in (*MASKED, "none"):
+        return Tile(2048, 256, programs_per_processor=4)
+    return Tile(4096, 128, programs_per_processor=4, widest=64)
 
 
 def lay_out(problem: NormProblem, rows: int, tile: Tile) -> Layout:

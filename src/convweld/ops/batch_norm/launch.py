@@ -3,6 +3,7 @@
 An instance serves one norm of one plan: every call must bring the same dtypes, and None in the same places.
 """
 
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -59,10 +60,19 @@ def _over_windows(kernel: Any, problem: NormProblem, height: int, width: int) ->
     )  # fmt: skip
 
 
+def empty_mask(problem: NormProblem, device: torch.device) -> Tensor:
+    return torch.empty((problem.rows, ceil_div(problem.channels, 8)), dtype=torch.uint8, device=device)
+
+
+def blank_gradients(norm: Norm, conv_bias: Tensor | None) -> list[Tensor | None]:
+    """For the convolution's bias, γ and β."""
+    return [None if given is None else torch.empty_like(given) for given in (conv_bias, norm.weight, norm.bias)]
+
+
 class Forward:
     def __init__(self, problem: NormProblem) -> None:
         self.problem = problem
-        self._moments = _over_rows(forward.norm_moments, problem, problem.rows, configs.REDUCING)
+        self._moments = _over_rows(forward.norm_moments, problem, problem.rows, configs.MOMENTS)
         self._merge = _over_parts(forward.norm_merge, problem)
         self._finalize = _over_parts(forward.norm_finalize, problem, CUMULATIVE=problem.cumulative)
         if problem.tail.pool:
@@ -70,7 +80,7 @@ class Forward:
             self._apply = _over_windows(pool.norm_pool, problem, *problem.output[2:])
         else:
             self.kernel = "norm_apply"
-            self._apply = _over_rows(forward.norm_apply, problem, problem.rows, configs.ELEMENTWISE)
+            self._apply = _over_rows(forward.norm_apply, problem, problem.rows, configs.elementwise_tile(problem))
 
     def statistics(self, y: Tensor, moments: Tensor | None, norm: Norm, conv_bias: Tensor | None) -> Tensor:
         """Finalize, and advance the running statistics. A frozen norm takes only its device from `y`."""
@@ -111,7 +121,7 @@ class Forward:
             self._apply(y, statistics, mask, winning_y, out)
         else:
             if problem.differentiable and problem.tail.keeps_mask:
-                mask = torch.empty((problem.rows, ceil_div(problem.channels, 8)), dtype=torch.uint8, device=device)
+                mask = empty_mask(problem, device)
             self._apply(y, statistics, residual, residual_statistics, sample_scale, mask, out)
         return out, mask, winning_y
 
@@ -125,14 +135,18 @@ class Backward:
     def __init__(self, problem: NormProblem) -> None:
         self.problem = problem
         batch, _, height, width = problem.output
-        self._sums = _over_rows(backward.norm_gradient_sums, problem, batch * height * width, configs.REDUCING)
+        self._sums = _over_rows(
+            backward.norm_gradient_sums, problem, batch * height * width, configs.sums_tile(problem)
+        )
         self._finalize = _over_parts(backward.norm_gradient_finalize, problem)
         if problem.tail.pool:
             self.kernel = "norm_pool_input_gradient"
             self._gradient = _over_windows(pool.norm_pool_input_gradient, problem, *problem.shape[2:])
         else:
             self.kernel = "norm_input_gradient"
-            self._gradient = _over_rows(backward.norm_input_gradient, problem, problem.rows, configs.ELEMENTWISE)
+            self._gradient = _over_rows(
+                backward.norm_input_gradient, problem, problem.rows, configs.elementwise_tile(problem)
+            )
 
     def sums(self, gradient: Tensor, operands: Operands, winning_y: Tensor | None) -> tuple[Tensor, Tensor | None]:
         """Per-channel parts for this norm and for the residual's."""
@@ -144,16 +158,27 @@ class Backward:
         self._sums(gradient, *operands, sums, residual_sums)
         return sums, residual_sums
 
+    @cached_property
+    def _mask(self) -> Launch:
+        return _over_rows(backward.norm_mask_gradient, self.problem, self.problem.rows, configs.MASKING)
+
+    def masked_with_sums(
+        self, gradient: Tensor, mask: Tensor | None, y: Tensor | None, statistics: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        """For a folded layer: the gradient before its activation, and parts that serve a shortcut's norm too."""
+        masked = gradient if mask is None else torch.empty_like(gradient)
+        sums = gradient.new_empty((self._mask.arguments["parts"], 2, self.problem.channels), dtype=_FLOAT)
+        self._mask(gradient, mask, masked, y, statistics, sums)
+        return masked, sums
+
     def finalize(
         self, sums: Tensor, statistics: Tensor, norm: Norm, conv_bias: Tensor | None
     ) -> tuple[Tensor | None, ...]:
-        """The terms of the input's gradient, then the gradients of γ, β and the convolution's bias."""
+        """The terms of the input's gradient, then the gradients of the convolution's bias, γ and β."""
         terms = None
         if norm.batch_statistics:
             terms = torch.empty((2, self.problem.channels), dtype=_FLOAT, device=sums.device)
-        gradients = [
-            None if given is None else torch.empty_like(given) for given in (norm.weight, norm.bias, conv_bias)
-        ]
+        gradients = blank_gradients(norm, conv_bias)
         self._finalize(sums, statistics, terms, *gradients, sums.shape[0])
         if norm.group is not None:
             dist.all_reduce(terms, group=norm.group)

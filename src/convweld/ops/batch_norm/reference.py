@@ -46,5 +46,5 @@ def through_mask(gradient: Tensor, mask: Tensor, act: Activation) -> Tensor:
     """A gradient taken back through a piecewise-linear activation, by the bit mask that the kernels keep."""
     batch, channels, height, width = gradient.shape
     bits = mask[:, :, None] >> torch.arange(8, dtype=torch.uint8, device=mask.device) & 1
-    flat = bits.view(batch, height, width, -1)[..., :channels].permute(0, 3, 1, 2).bool()
+    flat = bits.reshape(batch, height, width, -1)[..., :channels].permute(0, 3, 1, 2).bool()
     return torch.where(flat, gradient * act.slope if act.slope else 0.0, gradient)

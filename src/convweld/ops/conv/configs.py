@@ -7,7 +7,7 @@ import torch
 
 from convweld.ops.common.sizes import ceil_div, fitting_block, power_of_two
 from convweld.ops.conv.geometry import geometry
-from convweld.ops.conv.problem import ConvProblem, is_stem
+from convweld.ops.conv.problem import ConvProblem, is_stem, keeps_mask
 
 _INDEX_LIMIT = 2**31 - 2**22  # pixel numbers are 32-bit, and loops step a little past the last
 # Below this many multiply-adds, the vendor's call costs the host more time than its kernel saves the GPU.
@@ -25,6 +25,7 @@ class Tile(NamedTuple):
     programs_per_processor: int = 0  # for kernels whose programs each take a share of the pixels
     transposed: bool = False
     registers: int = 0  # a cap for each thread, so that more programs share a processor
+    flattened: bool = False  # a program's next tile loads while it finishes this one
 
 
 def refusals(problem: ConvProblem) -> list[str]:
@@ -53,7 +54,7 @@ def vendor_advantages(problem: ConvProblem) -> list[str]:
     return []
 
 
-def _fitted(problem: ConvProblem, tile: Tile) -> Tile:
+def fitted(problem: ConvProblem, tile: Tile) -> Tile:
     """Shrink a tile that was chosen for 16-bit operands on Hopper to this dtype and device."""
     if problem.dtype == torch.float32:
         tile = Tile(min(tile.rows, 64), min(tile.columns, 64), min(tile.depth, 32), 128, 2, tile.programs_per_processor)
@@ -63,25 +64,45 @@ def _fitted(problem: ConvProblem, tile: Tile) -> Tile:
     return tile._replace(stages=max(1, min(tile.stages, problem.device.shared_bytes // stage_bytes)))
 
 
+def _streaming(columns: int, depth: int) -> Tile:
+    """For a product that also reads a tensor of its output's size: small tiles, so that many are in flight."""
+    return Tile(64, 128, depth, 128, 3) if columns == 128 else Tile(128, columns, depth, 128, 2)
+
+
 def forward_tile(problem: ConvProblem) -> Tile:
-    columns = fitting_block(problem.weight[0], 16, 128)
-    depth = fitting_block(geometry(problem).depth, 16, 64)
-    return _fitted(problem, Tile(128, columns, depth, 256 if columns == 128 else 128, 3, 12, True, 128))
+    filters, depth = problem.weight[0], geometry(problem).depth
+    block_depth = fitting_block(depth, 16, 64)
+    if problem.epilogue and (problem.epilogue.tail.residual or keeps_mask(problem)):
+        return fitted(problem, _streaming(fitting_block(filters, 16, 128), block_depth))
+    columns = fitting_block(filters, 16, 64 if depth < 64 else 128)
+    if is_stem(problem):
+        return fitted(problem, Tile(256, columns, block_depth, 256 if columns == 64 else 128, 3, 12, True, 128))
+    if columns == 128:
+        return fitted(problem, Tile(128, columns, block_depth, 256, 3, 2, True, 128))
+    return fitted(problem, Tile(128, columns, block_depth, 128, 2 if depth <= 64 else 3, 4, True, 128))
 
 
 def data_gradient_tile(problem: ConvProblem) -> Tile:
-    columns, depth = fitting_block(problem.input[1], 16, 128), fitting_block(problem.weight[0], 16, 64)
-    return _fitted(problem, Tile(128, columns, depth, 256 if columns == 128 else 128, 3))
+    filters = problem.weight[0]
+    columns, depth = fitting_block(problem.input[1], 16, 64 if filters < 64 else 128), fitting_block(filters, 16, 64)
+    if problem.accumulates and filters <= 256:
+        return fitted(problem, _streaming(columns, depth))
+    if columns == 128:
+        return fitted(problem, Tile(128, columns, depth, 256, 3, 0, True, 128))
+    return fitted(problem, Tile(128, columns, depth, 128, 2 if filters <= 64 else 3, 0, True, 128))
 
 
 def weight_gradient_tile(problem: ConvProblem) -> Tile:
     """Rows are filters, columns are taps times channels, and the depth is pixels."""
     seen = geometry(problem)
     filters = fitting_block(problem.weight[0], 16, 128)
-    columns = min(
-        power_of_two(math.prod(seen.taps)) * fitting_block(seen.depth, 16, 128), 128 * 128 // max(filters, 64)
-    )
-    return _fitted(problem, Tile(filters, columns, 64, 128, 3, 2))
+    widest = 256 if is_stem(problem) and filters <= 64 else 128
+    columns = min(power_of_two(math.prod(seen.taps)) * fitting_block(seen.depth, 16, 128), widest)
+    if columns == 256:
+        return fitted(problem, Tile(filters, columns, 32, 128, 4, 2))
+    if filters * columns <= 2048:
+        return fitted(problem, Tile(filters, columns, 128, 128, 3, 2 if filters >= 64 else 4))
+    return fitted(problem, Tile(filters, columns, 64, 128, 3, 2))
 
 
 def parts(problem: ConvProblem, tile: Tile, tiles: int, most: int) -> int:

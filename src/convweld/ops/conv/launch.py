@@ -5,19 +5,21 @@ import math
 import torch
 from torch import Tensor
 
+from convweld.ops.batch_norm.launch import empty_mask
 from convweld.ops.batch_norm.problem import Tail
 from convweld.ops.common.sizes import alignment, ceil_div, fitting_block, grid_dividers
 from convweld.ops.common.tensors import Pair, Shape, empty_nhwc
 from convweld.ops.conv import configs
 from convweld.ops.conv.geometry import gather_arguments, geometry, is_pointwise
 from convweld.ops.conv.kernels import product, stem, weight
-from convweld.ops.conv.problem import STEM_CHANNELS, ConvProblem
+from convweld.ops.conv.problem import STEM_CHANNELS, ConvProblem, keeps_mask
+from convweld.runtime.device import Device
 from convweld.runtime.launcher import Launch
 
 
-def _options(problem: ConvProblem, tile: configs.Tile) -> dict[str, int]:
-    options = {"num_warps": problem.device.warps(tile.threads), "num_stages": tile.stages}
-    return options | {"maxnreg": tile.registers} if tile.registers and problem.device.capability == 90 else options
+def options(problem: ConvProblem, tile: configs.Tile) -> dict[str, int]:
+    chosen = {"num_warps": problem.device.warps(tile.threads), "num_stages": tile.stages}
+    return chosen | {"maxnreg": tile.registers} if tile.registers and problem.device.capability == 90 else chosen
 
 
 def _blocks(tile: configs.Tile) -> dict[str, int]:
@@ -63,20 +65,28 @@ class Forward:
         column_tiles, parts = ceil_div(problem.weight[0], tile.columns), ceil_div(arguments["rows"], tile.rows)
         if problem.moments:
             parts = configs.parts(problem, tile, column_tiles, parts)
+        self._masked = problem.epilogue if keeps_mask(problem) else None
         self._dtype = problem.epilogue.out_dtype if problem.epilogue else problem.dtype
         self._shape, self._moments = problem.output, (parts, 3, problem.weight[0]) if problem.moments else None
         self._launch = Launch(
             product.conv_forward, problem.device, (parts * column_tiles,), **arguments, parts=parts,
-            ACT=tuple(tail.act), AFTER=tuple(tail.after), **_blocks(tile), **_options(problem, tile),
+            FLATTENED=tile.flattened, ACT=tuple(tail.act), AFTER=tuple(tail.after), **_blocks(tile), **options(problem, tile),
         )  # fmt: skip
 
-    def __call__(
-        self, x: Tensor, w: Tensor, statistics: Tensor | None = None, residual: Tensor | None = None
-    ) -> tuple[Tensor, Tensor | None]:
+    def __call__(self, x: Tensor, w: Tensor) -> tuple[Tensor, Tensor | None]:
         y = empty_nhwc(self._shape, self._dtype, x.device)
         moments = torch.empty(self._moments, dtype=torch.float32, device=x.device) if self._moments else None
-        self._launch(x, w, y, moments, statistics, residual)
+        self._launch(x, w, y, moments, None, None, None, None)
         return y, moments
+
+    def normalized(
+        self, x: Tensor, w: Tensor, statistics: Tensor, residual: Tensor | None, residual_statistics: Tensor | None
+    ) -> tuple[Tensor, Tensor | None]:
+        """For a problem with an epilogue: the output, and the mask if backward will need one."""
+        out = empty_nhwc(self._shape, self._dtype, x.device)
+        mask = empty_mask(self._masked, x.device) if self._masked else None
+        self._launch(x, w, out, None, statistics, residual, residual_statistics, mask)
+        return out, mask
 
 
 class DataGradient:
@@ -98,13 +108,27 @@ class DataGradient:
             **grid_dividers(lines, places), TAPS=taps, STRIDE=problem.stride, PADDING=padding,
             GATHERED=not is_pointwise(problem), PHASES=phases, TF32=problem.tf32,
             ALIGN_IN=alignment(channels), ALIGN_OUT=alignment(problem.weight[0]),
-            **_blocks(tile), **_options(problem, tile),
+            **_blocks(tile), **options(problem, tile),
         )  # fmt: skip
 
     def __call__(self, dy: Tensor, w: Tensor, onto: Tensor | None) -> Tensor:
         dx = onto if self._in_place and onto is not None else empty_nhwc(self._shape, dy.dtype, dy.device)
         self._launch(dy, w, onto, dx)
         return dx
+
+
+def sum_of_parts(device: Device, parts: int, shape: Shape, strides: Shape, stored: Pair | None = None) -> Launch:
+    """Adds channels-last float32 parts into a tensor of this shape. A stem has more (taps, channels) `stored` a line."""
+    line_taps, pixel = stored or (shape[3], shape[1])
+    elements = shape[0] * shape[2] * line_taps * pixel
+    block_parts, block_elements = (64, 32) if parts > 32 else (4, 512)
+    names = ("filter_stride", "channel_stride", "down_stride", "across_stride")
+    return Launch(
+        weight.conv_weight_gradient_sum, device, (ceil_div(elements, block_elements),),
+        parts=parts, elements=elements, lines=shape[2], line_taps=line_taps, pixel=pixel, taps_across=shape[3],
+        channels=shape[1], **dict(zip(names, strides, strict=True)), ALIGN=alignment(elements),
+        BLOCK_PARTS=block_parts, BLOCK_ELEMENTS=block_elements, num_warps=device.warps(128),
+    )  # fmt: skip
 
 
 class WeightGradient:
@@ -122,23 +146,18 @@ class WeightGradient:
         self._product = Launch(
             weight.conv_weight_gradient, problem.device, (tiles, parts), **arguments, part_rows=part_rows,
             BLOCK_ROWS=tile.depth, BLOCK_FILTERS=tile.rows, BLOCK_TAPS=block_taps, BLOCK_DEPTH=block_depth,
-            **_options(problem, tile),
+            **options(problem, tile),
         )  # fmt: skip
-        block_parts, block_elements = (64, 32) if elements <= 2**16 and problem.device.is_gpu else (4, 512)
-        strides = ("filter_stride", "channel_stride", "down_stride", "across_stride")
-        self._sum = Launch(
-            weight.conv_weight_gradient_sum, problem.device, (ceil_div(elements, block_elements),),
-            parts=parts, elements=elements, lines=seen.taps[0], line_taps=seen.line_taps, pixel=seen.pixel,
-            taps_across=problem.weight[3], channels=problem.weight[1],
-            **dict(zip(strides, problem.weight_strides, strict=True)),
-            ALIGN=alignment(elements), BLOCK_PARTS=block_parts, BLOCK_ELEMENTS=block_elements,
-            num_warps=problem.device.warps(128),
-        )  # fmt: skip
+        stored = (seen.line_taps, seen.pixel)
+        self._sum = sum_of_parts(problem.device, parts, problem.weight, problem.weight_strides, stored)
+
+    def parts(self, x: Tensor, dy: Tensor) -> Tensor:
+        parts = torch.empty(self._parts, dtype=torch.float32, device=x.device)
+        self._product(x, dy, parts)
+        return parts
 
     def __call__(self, x: Tensor, dy: Tensor) -> Tensor:
         problem = self._problem
-        parts = torch.empty(self._parts, dtype=torch.float32, device=x.device)
         dw = torch.empty_strided(problem.weight, problem.weight_strides, dtype=problem.weight_dtype, device=x.device)
-        self._product(x, dy, parts)
-        self._sum(parts, dw)
+        self._sum(self.parts(x, dy), dw)
         return dw

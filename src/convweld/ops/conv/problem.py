@@ -34,7 +34,7 @@ class ConvProblem:
     moments: bool = False  # forward should gather the output's per-channel moments, if it can
     accumulates: bool = False  # the data gradient is added onto a tensor that already holds another
     overwrites: bool = True  # and that tensor is free to overwrite
-    epilogue: NormProblem | None = None  # a frozen norm for forward to apply: run(x, w, statistics, residual)
+    epilogue: NormProblem | None = None  # a norm with known statistics for forward to apply, in `run.normalized`
 
     @property
     def layout(self) -> str:
@@ -62,6 +62,10 @@ class ConvPasses(NamedTuple):
     forward: Stage  # run(x, w) -> (y, moments or None); moments as `common.kernels.store_moments` writes them
     data_gradient: Stage  # run(dy, w, onto) -> dx; `onto` is None unless the problem accumulates
     weight_gradient: Stage  # run(x, dy) -> dw, with the weight's own dtype and strides
+
+
+def keeps_mask(problem: ConvProblem) -> bool:
+    return bool(problem.epilogue and problem.epilogue.differentiable and problem.epilogue.tail.after.name != "none")
 
 
 def is_stem(problem: ConvProblem) -> bool:

@@ -32,11 +32,11 @@ def rehearse_chain(problem: ChainProblem, named: str | None) -> list[tuple[Any, 
         norm = Norm(gamma, beta, mean, variance, counter, layer.batch_statistics, 0.1, 1e-5)
         layers.append(Layer(_blank(layer.weight), _blank(layer.bias), layer.window, norm))
     with listing(describe(problem.x.device)) as rehearsal, torch.no_grad():
-        out, kept, tail = launch.forward(plan, layers, *map(_blank, (problem.x, problem.z, problem.sample_scale)))
-        if problem.differentiable and tail:
+        out, kept = launch.forward(plan, layers, *map(_blank, (problem.x, problem.z, problem.sample_scale)))
+        if problem.differentiable:
             needed = [problem.x.shape[1] > 4] + [True] * (1 + 4 * len(layers))  # images seldom need a gradient
             gradient = empty_nhwc(out.shape, out.dtype, out.device)  # type: ignore[arg-type]
-            launch.backward(plan, layers, kept, tail, gradient, needed, Context())
+            launch.backward(plan, layers, kept, gradient, needed, Context())
     return rehearsal.launches
 
 

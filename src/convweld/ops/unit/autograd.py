@@ -11,13 +11,13 @@ from convweld.ops.batch_norm.reference import through_mask
 from convweld.ops.conv.geometry import unpack_stem
 from convweld.ops.unit import launch, reference
 from convweld.ops.unit.chain import Layer
-from convweld.ops.unit.launch import Kept, KeptTail
+from convweld.ops.unit.launch import Kept
 from convweld.ops.unit.plan import ChainPlan, LayerPlan
 from convweld.runtime.context import Call, Context
 
 
-def _fours(tensors: Sequence[Any]) -> list[tuple[Any, ...]]:
-    return [tuple(tensors[start : start + 4]) for start in range(0, len(tensors), 4)]
+def _groups(tensors: Sequence[Any], size: int) -> list[tuple[Any, ...]]:
+    return [tuple(tensors[start : start + size]) for start in range(0, len(tensors), size)]
 
 
 class Chain(torch.autograd.Function):
@@ -26,23 +26,22 @@ class Chain(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: tuple[Any, ...], x: Tensor, z: Tensor | None, *parameters: Tensor | None) -> Tensor:
         ctx.plan, ctx.layers, sample_scale, ctx.context = call
-        out, kept, tail = launch.forward(ctx.plan, ctx.layers, x, z, sample_scale)
-        assert tail
+        out, kept = launch.forward(ctx.plan, ctx.layers, x, z, sample_scale)
         # The inputs are for a second derivative. Each is kept only where stock would keep it, or where that derivative
         # has to flow to it, since the caller may change it in place otherwise.
-        reads_z = z is not None and z.requires_grad and (ctx.plan.shortcut or tail.residual is not None)
+        reads_z = z is not None and z.requires_grad and (ctx.plan.shortcut or kept[-1].residual is not None)
         inputs = (x if x.requires_grad else None, z if reads_z else None)
-        ctx.save_for_backward(*inputs, *tail, *parameters, *[tensor for state in kept for tensor in state])
+        ctx.save_for_backward(*inputs, *parameters, *[tensor for state in kept for tensor in state])
         return out
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        saved, needed, count = ctx.saved_tensors, ctx.needs_input_grad[1:], 4 * len(ctx.layers)
-        tail, kept = KeptTail(*saved[2:6]), [Kept(*state) for state in _fours(saved[6 + count :])]
+        saved, needed = ctx.saved_tensors, ctx.needs_input_grad[1:]
+        kept = list(map(Kept._make, _groups(saved[len(needed) :], len(Kept._fields))))
         if not torch.is_grad_enabled():
-            return None, *launch.backward(ctx.plan, ctx.layers, kept, tail, gradient, needed, ctx.context)
-        inputs = [*saved[:2], *saved[6 : 6 + count]]
-        return None, *_differentiable_backward(ctx.plan, ctx.layers, inputs, kept, tail, gradient, needed, ctx.context)
+            return None, *launch.backward(ctx.plan, ctx.layers, kept, gradient, needed, ctx.context)
+        inputs = list(saved[: len(needed)])
+        return None, *_differentiable_backward(ctx.plan, ctx.layers, inputs, kept, gradient, needed, ctx.context)
 
 
 def _input_of(plan: LayerPlan, state: Kept) -> Tensor:
@@ -57,13 +56,12 @@ def _differentiable_backward(
     layers: Sequence[Layer],
     inputs: list[Any],
     kept: Sequence[Kept],
-    tail: KeptTail,
     gradient: Tensor,
     needed: Sequence[bool],
     context: Context,
 ) -> list[Tensor | None]:
     """Backward under create_graph=True: the reference runs forward again, advancing no statistic, and is differentiated."""
-    pattern, autocast = plan.problem.pattern, plan.problem.autocast
+    pattern, autocast, tail = plan.problem.pattern, plan.problem.autocast, kept[len(plan.main) - 1]
     if inputs[0] is None:
         inputs[0] = _input_of(plan.main[0], kept[0])
     if inputs[1] is None:
@@ -71,7 +69,7 @@ def _differentiable_backward(
     # Aliases, so that a tensor that comes in twice, or that another input depends on, gets each gradient once.
     inputs = [None if tensor is None else tensor.view_as(tensor) for tensor in inputs]
     replayed = []
-    for layer, parameters in zip(layers, _fours(inputs[2:]), strict=True):
+    for layer, parameters in zip(layers, _groups(inputs[2:], 4), strict=True):
         if layer.norm.batch_statistics:
             layer = layer._replace(norm=layer.norm._replace(running_mean=None, running_var=None, counter=None))
         replayed.append(layer.with_parameters(parameters))

@@ -16,93 +16,133 @@ class Kept(NamedTuple):
 
     x: Any  # the convolution's prepared operands
     w: Any
-    y: Tensor
-    statistics: Tensor
+    y: Any  # its output, unless the layer is folded
+    statistics: Any
+    mask: Tensor | None = None  # or a pool's winners
+    extra: Tensor | None = None  # the y of a pool's winners; a folded layer's spread
+    residual: Tensor | None = None  # if the tail rereads it
+    sample_scale: Tensor | None = None
 
 
-class KeptTail(NamedTuple):
-    """What the last layer's backward reads besides."""
-
-    residual: Tensor | None  # only if the tail rereads it
-    sample_scale: Tensor | None
-    mask: Tensor | None
-    winning_y: Tensor | None
-
-
-def _up_to_statistics(plan: LayerPlan, layer: Layer, source: Tensor) -> Kept:
+def _up_to_statistics(plan: LayerPlan, layer: Layer, source: Tensor) -> tuple[Any, Any, Tensor, Tensor]:
     if plan.conv is None:
         x = w = moments = None
         y = nhwc(source, source.dtype)
     else:
-        assert layer.weight is not None
-        x, w = plan.conv.prepare(source, layer.weight)
+        x, w = plan.conv.prepare(source, layer.weight)  # type: ignore[arg-type]
         y, moments = plan.conv.forward.run(x, w)
-    return Kept(x, w, y, plan.forward.statistics(y, moments, layer.norm, layer.bias))
+    return x, w, y, plan.forward.statistics(y, moments, layer.norm, layer.bias)
 
 
-def _in_epilogue(plan: LayerPlan, layer: Layer, source: Tensor, residual: Tensor | None) -> Tensor:
-    assert plan.conv and layer.weight is not None
-    statistics = plan.forward.statistics(source, None, layer.norm, layer.bias)
-    return plan.conv.forward.run(*plan.conv.prepare(source, layer.weight), statistics, residual)[0]
-
-
-def _finished(plan: LayerPlan, layer: Layer, source: Tensor, kept: list[Kept] | None) -> Tensor:
-    """The output of a layer that nothing is added to."""
-    if plan.in_epilogue:
-        return _in_epilogue(plan, layer, source, None)
-    state = _up_to_statistics(plan, layer, source)
-    if kept is not None:
-        kept.append(state)
-    return plan.forward.apply(state.y, state.statistics, None, None, None)[0]
+def _layer(
+    plan: LayerPlan,
+    layer: Layer,
+    source: Tensor,
+    residual: Tensor | None = None,
+    residual_statistics: Tensor | None = None,
+    sample_scale: Tensor | None = None,
+) -> tuple[Tensor, Kept]:
+    if plan.epilogue is None:
+        x, w, y, statistics = _up_to_statistics(plan, layer, source)
+        out, mask, winning_y = plan.forward.apply(y, statistics, residual, residual_statistics, sample_scale)
+        if residual is not None and not plan.forward.problem.tail.rereads_residual:
+            residual = None
+        return out, Kept(x, w, y, statistics, mask, winning_y, residual, sample_scale)
+    x, w = plan.conv.prepare(source, layer.weight)  # type: ignore[arg-type, union-attr]
+    moments, spread = plan.fold.moments(x, w) if plan.fold else (None, None)
+    statistics = plan.forward.statistics(x, moments, layer.norm, layer.bias)
+    out, mask = plan.epilogue.normalized(x, w, statistics, residual, residual_statistics)
+    return out, Kept(x, w, None, statistics, mask, spread)
 
 
 def forward(
     plan: ChainPlan, layers: Sequence[Layer], x: Tensor, z: Tensor | None, sample_scale: Tensor | None
-) -> tuple[Tensor, list[Kept], KeptTail | None]:
-    """The output, and for a differentiable plan what backward needs: each layer's, the shortcut last, and the tail's."""
-    kept: list[Kept] = []
+) -> tuple[Tensor, list[Kept]]:
+    """The output, and for a differentiable plan what each layer's backward needs, the shortcut's last."""
+    kept, shortcut = [], []
     if plan.shares_input:
-        assert plan.main[0].problem
-        x = z = nhwc(x, plan.main[0].problem.dtype)
-    for layer_plan, layer in zip(plan.main[:-1], layers, strict=False):
-        x = _finished(layer_plan, layer, x, kept if plan.problem.differentiable else None)
-    last, layer = plan.main[-1], layers[len(plan.main) - 1]
-    tail, residual, residual_statistics = last.forward.problem.tail, None, None
-    if z is not None and not tail.residual_normed:
-        residual = _finished(plan.shortcut, layers[-1], z, None) if plan.shortcut else nhwc(z, z.dtype)
-    if last.in_epilogue:
-        return _in_epilogue(last, layer, x, residual), kept, None
-    state = _up_to_statistics(last, layer, x)
-    kept.append(state)
-    if tail.residual_normed:
-        assert plan.shortcut and z is not None
-        kept.append(_up_to_statistics(plan.shortcut, layers[-1], z))
-        residual, residual_statistics = kept[-1][2:]
-    out, mask, winning_y = last.forward.apply(state.y, state.statistics, residual, residual_statistics, sample_scale)
-    return out, kept, KeptTail(residual if tail.rereads_residual else None, sample_scale, mask, winning_y)
+        x = z = nhwc(x, plan.main[0].problem.dtype)  # type: ignore[union-attr]
+    last = len(plan.main) - 1
+    for index in range(last):
+        x, state = _layer(plan.main[index], layers[index], x)
+        if plan.problem.differentiable:
+            kept.append(state)
+        del state
+    residual = residual_statistics = None
+    if z is not None and plan.shortcut is None:
+        residual = nhwc(z, z.dtype)
+    elif z is not None and plan.shortcut and plan.main[last].forward.problem.tail.residual_normed:
+        shortcut.append(Kept(*_up_to_statistics(plan.shortcut, layers[-1], z)))
+        residual, residual_statistics = shortcut[0].y, shortcut[0].statistics
+    elif z is not None and plan.shortcut:
+        residual = _layer(plan.shortcut, layers[-1], z)[0]
+    out, state = _layer(plan.main[last], layers[last], x, residual, residual_statistics, sample_scale)
+    return out, [*kept, state, *shortcut]
 
 
-def _through_conv(
-    plan: LayerPlan, state: Kept, dy: Tensor, onto: Tensor | None, wanted: tuple[bool, bool], context: Context
-) -> tuple[Tensor | None, Tensor | None]:
-    """The gradients of a layer's input and weight, each only if wanted."""
-    if plan.conv is None:
-        return dy, None
-    dx = dw = None
-    if wanted[1]:
-        dw = plan.conv.weight_gradient.run(state.x, dy)
-        context.note(plan.conv.weight_gradient.call)
-    if wanted[0]:  # last, so that the next norm finds the end of dx in the L2 cache
-        dx = plan.conv.data_gradient.run(dy, state.w, onto)
-        context.note(plan.conv.data_gradient.call)
-    return dx, dw
+class _Backward:
+    """One backward. `found` and `needed` list x, z and each layer's four parameters."""
+
+    def __init__(
+        self, plan: ChainPlan, layers: Sequence[Layer], kept: Sequence[Kept], needed: Sequence[bool], context: Context
+    ) -> None:
+        self.plans = (*plan.main, plan.shortcut) if plan.shortcut else plan.main
+        self.layers, self.kept, self.needed, self.context = layers, kept, needed, context
+        self.found: list[Tensor | None] = [None] * len(needed)
+
+    def finalize(self, index: int, sums: Tensor) -> Tensor | None:
+        plan, layer, at = self.plans[index], self.layers[index], 3 + 4 * index
+        terms, *self.found[at : at + 3] = plan.backward.finalize(
+            sums, self.kept[index].statistics, layer.norm, layer.bias
+        )
+        self.context.note(plan.backward_calls[0])
+        return terms
+
+    def through_tail(self, index: int, gradient: Tensor, with_shortcut: bool) -> tuple[Tensor, Any, Any]:
+        """The gradients of the layer's y and of its residual, or of the shortcut's y.
+
+        A folded layer has no y: in its gradient's place comes the masked gradient, and its sums come third.
+        """
+        plan, state = self.plans[index], self.kept[index]
+        other = self.kept[index + 1][2:4] if with_shortcut else (None, None)
+        if plan.fold:
+            masked, sums = plan.backward.masked_with_sums(gradient, state.mask, *other)
+            if not with_shortcut:
+                return masked, masked, sums
+            shortcut, terms = self.plans[index + 1].backward, self.finalize(index + 1, sums)
+            return masked, shortcut.input_gradients(masked, (*other, None, None, None, None), terms, None)[0], sums
+        operands = (state.y, state.statistics, state.residual, other[1], state.sample_scale, state.mask)
+        sums, shortcut_sums = plan.backward.sums(gradient, operands, state.extra)
+        # In the reference's order, since ranks must agree on the order of their collectives.
+        terms = self.finalize(index, sums)
+        shortcut_terms = self.finalize(index + 1, shortcut_sums) if with_shortcut else None
+        at_y, at_residual = plan.backward.input_gradients(gradient, operands, terms, shortcut_terms)
+        return at_y, at_residual, None
+
+    def through_conv(self, index: int, dy: Tensor, sums: Any, onto: Tensor | None, wanted: bool) -> Any:
+        """The gradient of the layer's input, if wanted. It comes last, so that its end is still in the L2 cache after."""
+        plan, state, layer, at = self.plans[index], self.kept[index], self.layers[index], 2 + 4 * index
+        if plan.conv is None:
+            return dy
+        if plan.fold:
+            self.found[at : at + 4], matrix, terms = plan.fold.weight_gradients(
+                dy, sums, state.x, state.w, state.statistics, state.extra, layer.norm, layer.bias
+            )
+            self.context.note(*plan.backward_calls[: 2 + wanted])
+            return plan.fold.data_gradient(dy, state.x, state.w, state.extra, matrix, terms, onto) if wanted else None
+        if self.needed[at]:
+            self.found[at] = plan.conv.weight_gradient.run(state.x, dy)
+            self.context.note(plan.conv.weight_gradient.call)
+        if not wanted:
+            return None
+        self.context.note(plan.conv.data_gradient.call)
+        return plan.conv.data_gradient.run(dy, state.w, onto)
 
 
 def backward(
     plan: ChainPlan,
     layers: Sequence[Layer],
     kept: Sequence[Kept],
-    tail: KeptTail,
     gradient: Tensor,
     needed: Sequence[bool],
     context: Context,
@@ -111,40 +151,18 @@ def backward(
 
     If the plan shares its input, x's gradient includes z's.
     """
-    found: list[Tensor | None] = [None] * len(needed)
-    last = len(plan.main) - 1
-    norm = plan.main[last].backward
-    gradient = nhwc(gradient, norm.problem.out_dtype)
-    shortcut_statistics = kept[-1].statistics if plan.shortcut else None
-    operands = (*kept[last][2:], tail.residual, shortcut_statistics, tail.sample_scale, tail.mask)
-    sums, shortcut_sums = norm.sums(gradient, operands, tail.winning_y)
-
-    def finalize(index: int, layer_plan: LayerPlan, parts: Tensor) -> Tensor | None:
-        layer, at = layers[index], 2 + 4 * index
-        terms, found[at + 2], found[at + 3], found[at + 1] = layer_plan.backward.finalize(
-            parts, kept[index].statistics, layer.norm, layer.bias
-        )
-        context.note(layer_plan.backward_call)
-        return terms
-
-    # The shortcut goes first, as in the reference: ranks must agree on the order of their collectives.
-    shortcut_terms = finalize(last + 1, plan.shortcut, shortcut_sums) if plan.shortcut else None
-    dy, at_residual = norm.input_gradients(gradient, operands, finalize(last, plan.main[last], sums), shortcut_terms)
+    walk, last = _Backward(plan, layers, kept, needed, context), len(plan.main) - 1
+    gradient = nhwc(gradient, plan.main[last].backward.problem.out_dtype)
+    dy, at_residual, sums = walk.through_tail(last, gradient, plan.shortcut is not None)
     for index in range(last, -1, -1):
-        wanted = (needed[0] or any(needed[2 : 2 + 4 * index]), needed[2 + 4 * index])
+        wanted = needed[0] or any(needed[2 : 2 + 4 * index])
         onto = at_residual if index == 0 and plan.shares_input and not plan.shortcut else None
-        dx, found[2 + 4 * index] = _through_conv(plan.main[index], kept[index], dy, onto, wanted, context)
-        if index == 0 or not wanted[0]:
+        dx = walk.through_conv(index, dy, sums, onto, wanted)
+        if index == 0 or not wanted:
             break
-        norm, operands = plan.main[index - 1].backward, (*kept[index - 1][2:], None, None, None, None)
-        terms = finalize(index - 1, plan.main[index - 1], norm.sums(dx, operands, None)[0])
-        dy = norm.input_gradients(dx, operands, terms, None)[0]
-    found[0] = dx
+        del dy  # before the next one is allocated
+        dy, _, sums = walk.through_tail(index - 1, dx, False)
     if plan.shortcut:
-        onto, wanted = dx if plan.shares_input else None, (needed[1], needed[-4])
-        at_residual, found[-4] = _through_conv(plan.shortcut, kept[-1], at_residual, onto, wanted, context)
-        if plan.shares_input:
-            found[0] = at_residual
-    if not plan.shares_input:
-        found[1] = at_residual
-    return [gradient if wanted else None for gradient, wanted in zip(found, needed, strict=True)]
+        at_residual = walk.through_conv(last + 1, at_residual, None, dx if plan.shares_input else None, needed[1])
+    walk.found[:2] = (at_residual if plan.shortcut else dx, None) if plan.shares_input else (dx, at_residual)
+    return [found if wanted else None for found, wanted in zip(walk.found, needed, strict=True)]

@@ -6,10 +6,14 @@ from typing import Any, NamedTuple
 import torch
 
 from convweld.ops.batch_norm import passes as norm_passes
+from convweld.ops.batch_norm.problem import Activation
 from convweld.ops.common.tensors import FLOATS, compute_dtype
 from convweld.ops.conv import passes as conv_passes
 from convweld.ops.conv.problem import ConvPasses, ConvProblem, is_stem
-from convweld.ops.unit.problem import ChainProblem, Step, check
+from convweld.ops.depthwise import passes as depthwise_passes
+from convweld.ops.fold.passes import plan_fold
+from convweld.ops.fold.problem import FoldProblem
+from convweld.ops.unit.problem import ChainProblem, LayerFacts, Step, check
 from convweld.runtime.context import Call
 from convweld.runtime.device import describe, triton_refusals
 from convweld.runtime.errors import BackendError
@@ -20,8 +24,9 @@ class LayerPlan(NamedTuple):
     conv: ConvPasses | None
     forward: Any  # batch_norm.launch.Forward
     backward: Any  # batch_norm.launch.Backward
-    backward_call: Call
-    in_epilogue: bool  # the convolution applies the norm and its tail
+    backward_calls: tuple[Call, ...]  # the norm's; for a folded layer, also its weight's and its input's
+    epilogue: Any = None  # conv.launch.Forward, if the convolution applies the norm and its tail
+    fold: Any = None  # fold.launch.Fold, if the convolution's output is never stored
 
 
 @dataclass(frozen=True)
@@ -86,24 +91,42 @@ def _sharer(problem: ChainProblem, steps: list[Step]) -> int | None:
     return 0 if same_dtypes and not first.is_depthwise else None
 
 
-def _plan_layer(step: Step, frozen: bool, named: str | None) -> tuple[LayerPlan, list[Call]]:
+def _plan_folded(step: Step, facts: LayerFacts, named: str | None) -> tuple[LayerPlan, list[Call]] | None:
+    # Frozen and with no gradient wanted, any convolution's epilogue does as much.
+    if step.conv is None or facts.shared or not (facts.batch_statistics or step.norm.differentiable):
+        return None
+    tail = step.norm.tail
+    # With nothing added, the activation is the one that the mask is kept for.
+    norm = step.norm if tail.residual else replace(step.norm, tail=tail._replace(act=Activation(), after=tail.act))
+    if (fold := plan_fold(FoldProblem(step.conv, norm, facts.batch_statistics), named)) is None:
+        return None
+    forward, backward = norm_passes.plan_passes(norm, named)
+    conv = conv_passes.plan_passes(step.conv, "triton")
+    forward_calls = [
+        conv.forward.call,
+        replace(forward.call, kernel="fold_moments" if facts.batch_statistics else "conv_forward"),
+    ]
+    backward_calls = (
+        replace(backward.call, kernel="norm_mask_gradient"),
+        replace(conv.weight_gradient.call, kernel="fold_weight_gradient"),
+        replace(conv.data_gradient.call, kernel="fold_data_gradient"),
+    )
+    return LayerPlan(step.conv, conv, forward.run, backward.run, backward_calls, fold.output, fold), forward_calls
+
+
+def _plan_layer(step: Step, facts: LayerFacts, named: str | None) -> tuple[LayerPlan, list[Call]]:
     conv, tail = step.conv, step.norm.tail
     forward, backward = norm_passes.plan_passes(step.norm, named)
+    plan = LayerPlan(conv, None, forward.run, backward.run, (backward.call,))
     if conv is None:
-        return LayerPlan(None, None, forward.run, backward.run, backward.call, False), [forward.call]
-    fits_epilogue = frozen and not (step.norm.differentiable or tail.scaled or tail.pool or tail.residual_normed)
-    in_epilogue = fits_epilogue and conv_passes.takes_epilogue(conv, named)
-    if conv.is_depthwise:
-        from convweld.ops.depthwise import passes as depthwise_passes
-
-        passes = depthwise_passes.plan_passes(conv, named)
-    else:
-        passes = conv_passes.plan_passes(replace(conv, epilogue=step.norm) if in_epilogue else conv, named)
-    norm_call = replace(forward.call, kernel=passes.forward.call.kernel) if in_epilogue else forward.call
-    return LayerPlan(conv, passes, forward.run, backward.run, backward.call, in_epilogue), [
-        passes.forward.call,
-        norm_call,
-    ]
+        return plan, [forward.call]
+    one_pass = not (facts.batch_statistics or step.norm.differentiable or tail.scaled or tail.pool)
+    if one_pass and conv_passes.takes_epilogue(conv, named):
+        passes = conv_passes.plan_passes(replace(conv, epilogue=step.norm), named)
+        norm_call = replace(forward.call, kernel=passes.forward.call.kernel)
+        return plan._replace(conv=passes, epilogue=passes.forward.run), [passes.forward.call, norm_call]
+    passes = (depthwise_passes if conv.is_depthwise else conv_passes).plan_passes(conv, named)
+    return plan._replace(conv=passes), [passes.forward.call, forward.call]
 
 
 def plan_chain(problem: ChainProblem, named: str | None) -> ChainPlan:
@@ -122,7 +145,8 @@ def plan_chain(problem: ChainProblem, named: str | None) -> ChainPlan:
         overwrites = pattern.shortcut or pattern.after.name != "none"
         steps[sharer] = steps[sharer]._replace(conv=replace(conv, accumulates=True, overwrites=overwrites))
     planned = [
-        _plan_layer(step, not layer.batch_statistics, named) for step, layer in zip(steps, problem.layers, strict=True)
+        (index < len(pattern.acts) and _plan_folded(step, facts, named)) or _plan_layer(step, facts, named)
+        for index, (step, facts) in enumerate(zip(steps, problem.layers, strict=True))
     ]
     layers, calls = [layer for layer, _ in planned], tuple(call for _, calls in planned for call in calls)
     shortcut = layers.pop() if pattern.shortcut else None

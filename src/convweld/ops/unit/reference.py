@@ -37,14 +37,16 @@ def run(
     sample_scale: Tensor | None,
     watch: Watcher | None = None,
 ) -> Tensor:
-    out = x
-    for layer, act in zip(layers, pattern.acts, strict=False):
-        out = activate(_layer(layer, out, watch), act)
+    out, last = x, len(pattern.acts) - 1
+    for index, act in enumerate(pattern.acts):
+        if index == last and pattern.shortcut:
+            z = _layer(layers[-1], z, watch)
+        out = activate(_layer(layers[index], out, watch), act)
     if pattern.pool is not None:
         return F.max_pool2d(out, *pattern.pool)
     if sample_scale is not None:
         out = out * sample_scale.to(out.dtype)
     if z is None:
         return out
-    total = torch.add(out, _layer(layers[-1], z, watch) if pattern.shortcut else z)
+    total = torch.add(out, z)
     return activate(total.to(out.dtype) if pattern.adds_in_place else total, pattern.after)

@@ -7,6 +7,7 @@ import triton.language as tl
 from convweld.ops.batch_norm.kernels.elementwise import (
     COUNT,
     INVERSE_DEVIATION,
+    MEAN,
     SCALE,
     activate,
     load_mask,
@@ -116,6 +117,47 @@ def norm_gradient_sums(
         _store_sums(residual_sums_ptr, part, channel, channels, residual_plain, residual_centred)
 
 
+@kernel
+def norm_mask_gradient(
+    gradient_ptr: tl.tensor,
+    mask_ptr: tl.tensor,
+    masked_ptr: tl.tensor,
+    y_ptr: tl.tensor,
+    statistics_ptr: tl.tensor,
+    sums_ptr: tl.tensor,
+    rows: tl.int32,
+    channels: tl.int32,
+    parts: tl.int32,
+    AFTER: tl.constexpr,
+    ALIGN: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr,
+    BLOCK_CHANNELS: tl.constexpr,
+) -> None:
+    # The sums for a folded layer, which has no y and wants the masked gradient itself: reads the gradient and the mask,
+    # and writes the former again. A y that is given is the shortcut's, whose sums these then are as well.
+    channels = aligned(channels, ALIGN)
+    part, channel = program_tile(channels, BLOCK_CHANNELS)
+    plain = tl.zeros((BLOCK_ROWS, BLOCK_CHANNELS), tl.float32)
+    centred = plain
+    if y_ptr is not None:
+        mean = per_channel(statistics_ptr, MEAN, channel, channels)
+    for start in range(part * BLOCK_ROWS, rows, parts * BLOCK_ROWS):
+        row = start + tl.arange(0, BLOCK_ROWS)[:, None]
+        inside = (row < rows) & (channel < channels)
+        offset = row.to(tl.int64) * channels + channel
+        gradient = tl.load(gradient_ptr + offset, mask=inside, other=0.0)
+        if y_ptr is not None:
+            y = tl.load(y_ptr + offset, mask=inside, other=0.0)
+        if mask_ptr is not None:
+            flat = load_mask(mask_ptr, row, rows, channels, BLOCK_CHANNELS)
+            gradient = narrow(through_mask(gradient.to(tl.float32), flat, AFTER), gradient.dtype)
+            tl.store(masked_ptr + offset, gradient, mask=inside)
+        plain += gradient.to(tl.float32)
+        if y_ptr is not None:
+            centred += gradient.to(tl.float32) * (y.to(tl.float32) - mean)
+    _store_sums(sums_ptr, part, channel, channels, plain, centred)
+
+
 @triton.jit
 def _store_optional(vector_ptr: tl.tensor, channel: tl.tensor, channels: tl.tensor, value: tl.tensor) -> None:
     if vector_ptr is not None:
@@ -127,9 +169,9 @@ def norm_gradient_finalize(
     sums_ptr: tl.tensor,
     statistics_ptr: tl.tensor,
     terms_ptr: tl.tensor,
+    conv_bias_gradient_ptr: tl.tensor,
     weight_gradient_ptr: tl.tensor,
     bias_gradient_ptr: tl.tensor,
-    conv_bias_gradient_ptr: tl.tensor,
     parts: tl.int32,
     channels: tl.int32,
     BLOCK_PARTS: tl.constexpr,

@@ -34,10 +34,15 @@ def normalize(value: tl.tensor, norm: tl.tuple) -> tl.tensor:
 
 
 @triton.jit
+def _first_channel(channels: tl.tensor, BLOCK_CHANNELS: tl.constexpr) -> tl.tensor:
+    return tl.program_id(0) % tl.cdiv(channels, BLOCK_CHANNELS) * BLOCK_CHANNELS
+
+
+@triton.jit
 def program_tile(channels: tl.tensor, BLOCK_CHANNELS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """This program's row part and its [1, BLOCK_CHANNELS] channels. Neighbours share rows, and so cache lines."""
-    tiles = tl.cdiv(channels, BLOCK_CHANNELS)
-    return tl.program_id(0) // tiles, tl.program_id(0) % tiles * BLOCK_CHANNELS + tl.arange(0, BLOCK_CHANNELS)[None, :]
+    channel = _first_channel(channels, BLOCK_CHANNELS) + tl.arange(0, BLOCK_CHANNELS)[None, :]
+    return tl.program_id(0) // tl.cdiv(channels, BLOCK_CHANNELS), channel
 
 
 @triton.jit
@@ -102,20 +107,21 @@ def through_activation(gradient: tl.tensor, value: tl.tensor, ACT: tl.constexpr)
 
 
 @triton.jit
-def _mask_bytes(
-    mask_ptr: tl.tensor, row: tl.tensor, rows: tl.tensor, channels: tl.tensor, BLOCK_CHANNELS: tl.constexpr
+def mask_bytes(
+    mask_ptr: tl.tensor, row: tl.tensor, rows: tl.tensor, first: tl.tensor, channels: tl.tensor, BYTES: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The mask is uint8 [rows, ceil(channels / 8)]; a byte's lowest bit is its first channel."""
-    row_bytes = tl.cdiv(channels, 8)
-    byte = tl.program_id(0) % tl.cdiv(channels, BLOCK_CHANNELS) * (BLOCK_CHANNELS // 8)
-    byte += tl.arange(0, BLOCK_CHANNELS // 8)[None, :]
-    return mask_ptr + row.to(tl.int64) * row_bytes + byte, (row < rows) & (byte < row_bytes)
+    """Pointers to a tile of the mask from channel `first` on, and which are inside it.
+
+    The mask is uint8 [rows, ceil(channels / 8)], and a byte's lowest bit is its first channel.
+    """
+    byte = first // 8 + tl.arange(0, BYTES)[None, :]
+    return mask_ptr + row.to(tl.int64) * tl.cdiv(channels, 8) + byte, (row < rows) & (byte < tl.cdiv(channels, 8))
 
 
 @triton.jit
 def store_mask(mask_ptr: tl.tensor, flat: tl.tensor, row: tl.tensor, rows: tl.tensor, channels: tl.tensor) -> None:
     bits = tl.reshape(flat.to(tl.int32), (flat.shape[0], flat.shape[1] // 8, 8)) << tl.arange(0, 8)[None, None, :]
-    at, inside = _mask_bytes(mask_ptr, row, rows, channels, flat.shape[1])
+    at, inside = mask_bytes(mask_ptr, row, rows, _first_channel(channels, flat.shape[1]), channels, flat.shape[1] // 8)
     tl.store(at, tl.sum(bits, 2).to(tl.uint8), mask=inside)
 
 
@@ -123,6 +129,8 @@ def store_mask(mask_ptr: tl.tensor, flat: tl.tensor, row: tl.tensor, rows: tl.te
 def load_mask(
     mask_ptr: tl.tensor, row: tl.tensor, rows: tl.tensor, channels: tl.tensor, BLOCK_CHANNELS: tl.constexpr
 ) -> tl.tensor:
-    at, inside = _mask_bytes(mask_ptr, row, rows, channels, BLOCK_CHANNELS)
+    at, inside = mask_bytes(
+        mask_ptr, row, rows, _first_channel(channels, BLOCK_CHANNELS), channels, BLOCK_CHANNELS // 8
+    )
     bits = tl.load(at, mask=inside, other=0).to(tl.int32)[:, :, None] & (1 << tl.arange(0, 8))[None, None, :]
     return tl.reshape(bits, (row.shape[0], BLOCK_CHANNELS)) != 0

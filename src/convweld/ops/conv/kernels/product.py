@@ -6,7 +6,7 @@ Operands come by pointer loads: on Hopper, Triton 3.6 races when a descriptor's 
 import triton
 import triton.language as tl
 
-from convweld.ops.batch_norm.kernels.elementwise import activate, load_norm, normalize
+from convweld.ops.batch_norm.kernels.elementwise import activate, is_flat, load_norm, mask_bytes
 from convweld.ops.common.kernels import aligned, dot, locate, merge_moments, narrow, store_moments
 from convweld.runtime.launcher import kernel
 
@@ -28,6 +28,25 @@ def _step(pixels: tl.tensor, w: tl.tensor, total: tl.tensor, TRANSPOSED: tl.cons
     return dot(tl.trans(w), tl.trans(pixels), total, TF32) if TRANSPOSED else dot(pixels, w, total, TF32)
 
 
+@triton.jit
+def _scale_and_shift(statistics_ptr: tl.tensor, column: tl.tensor, filters: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The norm as one multiply-add, which saves registers and costs no more than the product's own rounding."""
+    mean, scale, shift = load_norm(statistics_ptr, column[None, :], filters)
+    return scale, shift - mean * scale
+
+
+@triton.jit
+def _store_mask(
+    mask_ptr: tl.tensor, flat: tl.tensor, row: tl.tensor, rows: tl.tensor, first: tl.tensor, filters: tl.tensor
+) -> None:
+    """A byte's channels lie in four threads of the accumulator, so one small product packs them faster than shuffles."""
+    column, byte = tl.arange(0, flat.shape[1])[:, None], tl.arange(0, 16)[None, :]
+    values = tl.where(column // 8 == byte, 1 << (column % 8), 0).to(tl.float16)
+    packed = tl.dot(tl.where(flat, 1.0, 0.0).to(tl.float16), values)
+    at, inside = mask_bytes(mask_ptr, row[:, None], rows, first, filters, 16)
+    tl.store(at, packed.to(tl.int32).to(tl.uint8), mask=inside & (byte < flat.shape[1] // 8))
+
+
 @kernel
 def conv_forward(
     x_ptr: tl.tensor,
@@ -36,6 +55,8 @@ def conv_forward(
     moments_ptr: tl.tensor,
     statistics_ptr: tl.tensor,
     residual_ptr: tl.tensor,
+    residual_statistics_ptr: tl.tensor,
+    mask_ptr: tl.tensor,
     rows: tl.int32,
     filters: tl.int32,
     depth: tl.int32,
@@ -54,6 +75,7 @@ def conv_forward(
     PADDED: tl.constexpr,
     ACT: tl.constexpr,
     AFTER: tl.constexpr,
+    FLATTENED: tl.constexpr,
     TF32: tl.constexpr,
     ALIGN_IN: tl.constexpr,
     ALIGN_OUT: tl.constexpr,
@@ -68,14 +90,24 @@ def conv_forward(
     filters, depth = aligned(filters, ALIGN_OUT), aligned(depth, ALIGN_IN)
     column_tiles = tl.cdiv(filters, BLOCK_COLUMNS)
     part = tl.program_id(0) // column_tiles
-    column = tl.program_id(0) % column_tiles * BLOCK_COLUMNS + tl.arange(0, BLOCK_COLUMNS)
+    first_column = tl.program_id(0) % column_tiles * BLOCK_COLUMNS
+    column = first_column + tl.arange(0, BLOCK_COLUMNS)
     lane = tl.arange(0, BLOCK_DEPTH)
     filter_ptr = w_ptr + column[None, :] * (TAPS[0] * TAPS[1] * depth) + lane[:, None]
     count = tl.zeros((), tl.float32)
     mean = tl.zeros((BLOCK_COLUMNS,), tl.float32)
     m2 = tl.zeros((BLOCK_COLUMNS,), tl.float32)
-    for start in range(part * BLOCK_ROWS, rows, parts * BLOCK_ROWS):
+    # Without moments there is one tile a program. Saying so frees the registers that a loop would hold.
+    LOOPS: tl.constexpr = moments_ptr is not None
+    for turn in tl.range(
+        part if LOOPS else 0, tl.cdiv(rows, BLOCK_ROWS) if LOOPS else 1, parts if LOOPS else 1, flatten=FLATTENED
+    ):
+        start = (turn if LOOPS else part) * BLOCK_ROWS
         row = start + tl.arange(0, BLOCK_ROWS)
+        inside = (row < rows)[:, None] & (column < filters)[None, :]
+        offset = row[:, None].to(tl.int64) * filters + column[None, :]
+        if residual_ptr is not None:  # first, so that it arrives during the product
+            residual = tl.load(residual_ptr + offset, mask=inside, other=0.0)
         corner = row
         if GATHERED:
             sample, top, left = locate(row, out_height, out_width, by_height, by_width)
@@ -90,19 +122,23 @@ def conv_forward(
             if PADDED:
                 present &= in_image(top + down, left + across, height, width)
             deep = lane < depth - first
-            shift = aligned((down * width + across) * pixel, ALIGN_IN) + first
-            x = tl.load(corner_ptr + shift, mask=present[:, None] & deep[None, :], other=0.0)
+            ahead = aligned((down * width + across) * pixel, ALIGN_IN) + first
+            x = tl.load(corner_ptr + ahead, mask=present[:, None] & deep[None, :], other=0.0)
             w = tl.load(filter_ptr + (tap * depth + first), mask=deep[:, None] & (column < filters)[None, :], other=0.0)
             total = _step(x, w, total, TRANSPOSED, TF32)
         if TRANSPOSED:
             total = tl.trans(total)
 
-        inside = (row < rows)[:, None] & (column < filters)[None, :]
-        offset = row[:, None].to(tl.int64) * filters + column[None, :]
         if statistics_ptr is not None:
-            total = activate(normalize(total, load_norm(statistics_ptr, column[None, :], filters)), ACT)
-            if residual_ptr is not None:
-                total += tl.load(residual_ptr + offset, mask=inside, other=0.0).to(tl.float32)
+            scale, shift = _scale_and_shift(statistics_ptr, column, filters)
+            total = activate(total * scale + shift, ACT)
+            if residual_statistics_ptr is not None:
+                scale, shift = _scale_and_shift(residual_statistics_ptr, column, filters)
+                total += residual.to(tl.float32) * scale + shift
+            elif residual_ptr is not None:
+                total += residual.to(tl.float32)
+            if mask_ptr is not None:
+                _store_mask(mask_ptr, is_flat(total, AFTER), row, rows, first_column, filters)
             total = activate(total, AFTER)
         y = narrow(total, y_ptr.dtype.element_ty)
         tl.store(y_ptr + offset, y, mask=inside)

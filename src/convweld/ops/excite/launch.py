@@ -1,0 +1,44 @@
+"""The two kernels, bound to a problem once for each set of operands."""
+
+from torch import Tensor
+
+from convweld.ops.common.sizes import alignment, ceil_div, fitting_block
+from convweld.ops.common.tensors import empty_nhwc, nhwc
+from convweld.ops.excite import kernels
+from convweld.ops.excite.problem import ExciteProblem
+from convweld.runtime.launcher import Launch
+
+
+class Excite:
+    def __init__(self, problem: ExciteProblem) -> None:
+        self.problem = problem
+        samples, channels, height, width = problem.shape
+        self._pixels = pixels = height * width
+        block = fitting_block(channels, 16, 32 if pixels > 1024 else 64)
+        strips, device = samples * ceil_div(channels, block), problem.device
+        shared = {"pixels": pixels, "channels": channels, "ALIGN": alignment(channels), "BLOCK_CHANNELS": block}
+        walk, tile = (8192 if pixels > 1024 else 2048) // block, 2048 // block
+        self._mean, self._dot = (
+            Launch(kernels.excite_sums, device, (strips,), **shared, BLOCK_PIXELS=walk, num_warps=device.warps(256 if pixels > 1024 else 128))
+            for _ in range(2)
+        )  # fmt: skip
+        self._scale = {
+            terms: Launch(kernels.excite_scale, device, (strips * ceil_div(pixels, tile),), **shared, BLOCK_PIXELS=tile, num_warps=device.warps(128))
+            for terms in ((True, False), (False, True), (True, True))
+        }  # fmt: skip
+
+    def sums(self, x: Tensor, other: Tensor | None) -> Tensor:
+        """x's mean, or the sum of x · other, as [samples, channels, 1, 1]."""
+        sums = x.new_empty((*self.problem.shape[:2], 1, 1))
+        if other is None:
+            self._mean(nhwc(x, x.dtype), None, sums, 1.0 / self._pixels)
+        else:
+            self._dot(nhwc(x, x.dtype), nhwc(other, x.dtype), sums, 1.0)
+        return sums
+
+    def scale(self, x: Tensor | None, scale: Tensor | None, spread: Tensor | None) -> Tensor:
+        operands = [None if tensor is None else nhwc(tensor, self.problem.dtype) for tensor in (x, scale, spread)]
+        device = next(tensor.device for tensor in operands if tensor is not None)
+        out = empty_nhwc(self.problem.shape, self.problem.dtype, device)
+        self._scale[x is not None, spread is not None](*operands, out)
+        return out

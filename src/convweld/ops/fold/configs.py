@@ -1,0 +1,43 @@
+"""Pure rules: where folding is possible, where it pays, and its tile shapes."""
+
+from convweld.ops.batch_norm.problem import MASKED
+from convweld.ops.common.sizes import fitting_block, power_of_two
+from convweld.ops.conv import configs as conv_configs
+from convweld.ops.conv.configs import Tile, fitted
+from convweld.ops.conv.geometry import is_pointwise
+from convweld.ops.fold.problem import FoldProblem
+
+MOST_CHANNELS = 256  # the small kernels hold a whole row of the weight, or column of a C×C matrix, in registers
+
+
+def pays(problem: FoldProblem) -> bool:
+    """Folding spares five passes over the output and adds C×C work and two passes over the input."""
+    rows, filters, channels = problem.norm.rows, problem.filters, problem.channels
+    spills_from_l2 = rows * filters * problem.dtype.itemsize >= problem.device.l2_bytes // 2
+    return filters >= 3 * channels and rows >= 128 * channels and spills_from_l2
+
+
+def refusals(problem: FoldProblem) -> list[str]:
+    tail, reasons = problem.norm.tail, conv_configs.refusals(problem.conv)
+    if not is_pointwise(problem.conv) or problem.channels > MOST_CHANNELS:
+        reasons.append(f"not a 1×1 convolution at stride 1 from at most {MOST_CHANNELS} channels")
+    if tail.after.name not in (*MASKED, "none") or tail.act.name != "none" or tail.scaled or tail.pool:
+        reasons.append("backward needs more than a mask")
+    if problem.norm.out_dtype != problem.dtype or tail.residual not in (None, problem.dtype):
+        reasons.append("the output or the residual has another dtype")
+    return reasons or ([] if pays(problem) else ["too small or too narrow to gain"])
+
+
+def gram_tile(problem: FoldProblem) -> Tile:
+    side = max(16, min(power_of_two(problem.channels), 128))
+    return fitted(
+        problem.conv, Tile(side, side, 128 if side < 128 else 64, 256 if side == 128 else 128, 3, 4 if side < 64 else 2)
+    )
+
+
+def data_gradient_tile(problem: FoldProblem) -> Tile:
+    columns = fitting_block(problem.channels, 16, 128)
+    return fitted(
+        problem.conv,
+        Tile(128, columns, 64 if problem.filters >= 64 else 32, 256 if columns == 128 else 128, 3, registers=128),
+    )
