@@ -5,8 +5,11 @@ import math
 import torch
 from torch.nn import functional
 
+from convweld.ops.conv.problem import ConvProblem
 from convweld.ops.depthwise.api import depthwise_conv1d, depthwise_conv2d
+from convweld.ops.depthwise.passes import plan_passes
 from convweld.runtime import context
+from convweld.runtime.device import describe
 from tests.support.checks import DEVICE, assert_conforms, ran
 
 LAYOUTS = {"channels_last": torch.channels_last, "nchw": torch.contiguous_format}
@@ -70,3 +73,17 @@ def compare(tensors, backend="triton", kernel=None, function=ours, **geometry):
     if kernel is not None:
         assert ran(calls[:3], "depthwise") == {(backend, kernel)}
     return found
+
+
+def unit_passes(x, weight, backend=None, **fields):
+    """The passes that a unit would get for these tensors."""
+    described = (tuple(x.shape), tuple(weight.shape), weight.dtype, weight.stride())
+    return plan_passes(ConvProblem(describe(x.device), x.dtype, *described, groups=x.shape[1], **fields), backend)
+
+
+def merged(moments):
+    """Each channel's count, mean and biased variance, from [parts, 3, channels] moments."""
+    counts, means, m2 = moments.double().unbind(1)
+    count = counts.sum(0)
+    mean = (counts * means).sum(0) / count
+    return count, mean, (m2 + counts * (means - mean) ** 2).sum(0) / count

@@ -6,13 +6,14 @@ from typing import NamedTuple
 
 from convweld.ops.common.sizes import alignment, ceil_div, fitting_block, power_of_two
 from convweld.ops.depthwise.problem import Axis, DepthwiseProblem, Filtering
+from convweld.runtime.device import Device
 
 MOST_PARTS = 1024  # of moments or of a weight gradient, so that adding them up stays quick
 NARROW = 2**30  # counts below this leave room for a tile's overhang in 32 bits
 
 
 def family(problem: DepthwiseProblem) -> str:
-    """ "sliding", "banded" or "general". All passes of a problem use the same one."""
+    """Which of "sliding", "banded" and "general" runs every pass of the problem."""
     images, filters, height, width = problem.output
     planes = (math.prod(problem.input[2:]), height * width)
     if max(planes) >= NARROW or filters >= 2**20:
@@ -38,13 +39,9 @@ def slots(taps: int) -> int:
 class StripChoice(NamedTuple):
     width: int  # steps of the column axis in a strip
     vector: int  # channels a thread
-    channels: int  # channels a program
-    threads: int
-    steps: int  # steps of rows fetched ahead
-    fixed: bool = False
-    registers: int = 0
-    unroll: int = 0
-    flat: bool = False
+    steps: int  # steps of rows on their way into registers
+    registers: int  # a thread's limit, which sets how many programs share a processor
+    prefetch: int = 0  # how many steps ahead the L2 cache is asked for rows; 0 for never
 
 
 @dataclass(frozen=True)
@@ -55,18 +52,86 @@ class Strip:
     first: int  # the strip loads `loads` columns of its window, from this one on
     loads: int
     lanes: int
-    channels: int
-    vector: int
+    channels: int  # in one program
     pack: int  # channels in one loaded word
     steps: int
+    prefetch: int
     channels_last: bool
-    fixed: int
-    unroll: int
-    flat: bool
+    pitch: int  # every channel if they are last, so that the next column lies at a constant offset; else 0
+    flat: bool  # lanes need not share their channels, so none is idle
 
 
-def strip(problem: DepthwiseProblem, filtering: Filtering, choice: StripChoice) -> Strip:
-    columns = filtering.columns
+THREADS = 128
+
+# For square 16-bit kernels in channels-last, by (taps, stride) and pass: the choice for wide images, then for those of
+# at most 14 outputs a row, where a walk is too short for fetching far ahead. Measured on Hopper.
+_STRIPS = {
+    (3, 1): {
+        "forward": (StripChoice(7, 2, 2, 128),) * 2,
+        "data_gradient": (StripChoice(7, 2, 2, 128),) * 2,
+        "weight_gradient": (StripChoice(7, 2, 2, 168),) * 2,
+    },
+    (3, 2): {
+        "forward": (StripChoice(7, 2, 1, 168),) * 2,
+        "data_gradient": (StripChoice(4, 2, 2, 128),) * 2,
+        "weight_gradient": (StripChoice(7, 2, 1, 168),) * 2,
+    },
+    (5, 1): {
+        "forward": (StripChoice(7, 2, 1, 255, 3), StripChoice(7, 2, 1, 168)),
+        "data_gradient": (StripChoice(7, 2, 2, 255), StripChoice(7, 2, 1, 168)),
+        "weight_gradient": (StripChoice(7, 2, 1, 255, 3), StripChoice(7, 2, 1, 168)),
+    },
+    (5, 2): {
+        "forward": (StripChoice(4, 2, 1, 168, 3), StripChoice(7, 2, 1, 255)),
+        "data_gradient": (StripChoice(4, 2, 1, 168, 3), StripChoice(7, 2, 1, 255)),
+        "weight_gradient": (StripChoice(7, 2, 1, 255),) * 2,
+    },
+    (7, 1): {
+        "forward": (StripChoice(4, 2, 1, 255, 3), StripChoice(7, 1, 1, 168)),
+        "data_gradient": (StripChoice(4, 2, 1, 255, 3), StripChoice(7, 1, 1, 168)),
+        "weight_gradient": (StripChoice(4, 2, 1, 255), StripChoice(7, 1, 1, 168)),
+    },
+}
+
+
+def choose_strip(problem: DepthwiseProblem, filtering: Filtering, stage: str) -> StripChoice:
+    rows, columns = filtering.rows, filtering.columns
+    stride = problem.stride[1]
+    if not problem.channels_last:
+        # Neighbouring threads are a strip apart, so wide strips scatter the stores. The weight gradient has none.
+        width = (4 if stage == "weight_gradient" or columns.taps > 7 else 2) // stride
+        width = 1 if columns.dilation > 1 or rows.taps > 16 else width
+        return StripChoice(width, 1, 2 if problem.taps > 9 or width > 1 else 4, 255)
+
+    vector = min(alignment(problem.input[1]), 2)
+    outputs = ceil_div(ceil_div(filtering.target[3], columns.dilation), columns.up)
+    square = rows.taps == columns.taps and problem.stride[0] == stride
+    if square and problem.dtype.itemsize == 2 and vector == 2 and (measured := _STRIPS.get((columns.taps, stride))):
+        choice = measured[stage][outputs <= 14]
+        # A strip of 4 has more halo than one of 7, but may fit a narrow image better.
+        if choice.width == 7 and outputs <= 48 and ceil_div(outputs, 4) * 4.6 < ceil_div(outputs, 7) * 7:
+            return choice._replace(width=min(4, power_of_two(outputs)))
+        return choice
+
+    steps = 2 if problem.taps <= 9 else 1
+
+    def registers(width: int) -> int:
+        """About how many a thread needs: for the filter, the open rows, the row in hand and the rows on their way."""
+        loads = columns.reach(width * columns.up) * rows.down
+        held = problem.taps + rows.depth * rows.up * width * columns.up + loads
+        return vector * held + steps * loads * ceil_div(vector * problem.dtype.itemsize, 4) + 32
+
+    width = min(next((width for width in (4 // stride, 2) if registers(width) <= 224), 1), power_of_two(outputs))
+    needed = registers(width) + 32 * (stage == "weight_gradient")
+    return StripChoice(width, vector, steps, next((limit for limit in (128, 168) if needed <= limit), 255))
+
+
+def _sums_lanes(problem: DepthwiseProblem, stage: str) -> bool:
+    return stage == "weight_gradient" or (stage == "forward" and problem.moments)
+
+
+def strip(problem: DepthwiseProblem, filtering: Filtering, choice: StripChoice, stage: str) -> Strip:
+    columns, channels = filtering.columns, problem.input[1]
     width, first = choice.width * columns.up, 0
     last = columns.reach(width)
     spanned = choice.width * columns.down
@@ -74,28 +139,28 @@ def strip(problem: DepthwiseProblem, filtering: Filtering, choice: StripChoice) 
         # One strip spans the image, so its padding is known while compiling, and costs nothing.
         if max(columns.lead, 0) < min(last, columns.lead + spanned):
             first, last = max(columns.lead, 0), min(last, columns.lead + spanned)
+
+    flat = problem.channels_last and channels % 64 != 0 and not _sums_lanes(problem, stage)
+    if not problem.channels_last:
+        block = 1
+    elif flat:
+        block = math.gcd(channels, 32)
+    else:  # 64 channels, unless they would leave more threads idle than 32
+        block = min(power_of_two(channels), 64 if choice.vector == 2 and -channels % 64 < 32 else 32)
+    undilated = columns.dilation == filtering.rows.dilation == 1
     return Strip(
         width=width,
         first=first,
         loads=last - first,
-        lanes=choice.threads * choice.vector // choice.channels,
-        channels=choice.channels,
-        vector=choice.vector,
-        pack=2 if problem.dtype.itemsize == 2 and choice.vector > 1 else 1,
+        lanes=THREADS * choice.vector // block,
+        channels=block,
+        pack=2 if problem.dtype.itemsize == 2 and choice.vector == 2 else 1,
         steps=choice.steps,
-        unroll=choice.unroll or choice.steps,
-        flat=choice.flat,
+        prefetch=choice.prefetch if problem.device.kind == "cuda" and undilated else 0,
         channels_last=problem.channels_last,
-        fixed=problem.input[1] if choice.fixed else 0,
+        pitch=channels if problem.channels_last else 0,
+        flat=flat,
     )
-
-
-def choose_strip(problem: DepthwiseProblem, stage: str) -> StripChoice:
-    channels = problem.input[1]
-    if not problem.channels_last:
-        return StripChoice(1, 1, 1, 128, 2)
-    vector = min(alignment(channels), 2)
-    return StripChoice(4 if problem.taps <= 25 else 2, vector, fitting_block(channels, 8, 64), 128, 1)
 
 
 class Walk(NamedTuple):
@@ -108,25 +173,37 @@ class Walk(NamedTuple):
     parts: int  # programs a block of channels
 
 
-def walk(
-    problem: DepthwiseProblem, filtering: Filtering, tile: Strip, stage: str, segments: int = 0, most: int = 0
-) -> Walk:
+def walk(problem: DepthwiseProblem, filtering: Filtering, choice: StripChoice, tile: Strip, stage: str) -> Walk:
     rows, columns = filtering.rows, filtering.columns
     images, channels, height, width = filtering.target
-    strips = min(columns.dilation, width) if width <= columns.dilation else columns.dilation
-    strips *= ceil_div(ceil_div(width, columns.dilation), tile.width)
+    strips = min(columns.dilation, width) * ceil_div(ceil_div(width, columns.dilation), tile.width)
     steps = ceil_div(ceil_div(height, rows.dilation), rows.up)
-    if stage == "weight_gradient":
+    of_weight = stage == "weight_gradient"
+    if of_weight:
         inside = ceil_div(ceil_div(filtering.source[2] + rows.lead, rows.dilation), rows.down)
         steps = max(max(steps, inside) - min(rows.lead // rows.dilation // rows.down, rows.depth - 1), 1)
-    whole = ceil_div(images * strips, tile.lanes) * rows.dilation
-    resident = ceil_div(problem.device.processors * 4, ceil_div(channels, tile.channels))
-    segments = segments or max(1, min(resident // whole, steps // (2 * rows.depth)))
-    segment_steps = ceil_div(steps, segments)
+    uncut = ceil_div(images * strips, tile.lanes) * rows.dilation
+    each_processor = 65536 // (THREADS * (choice.registers if problem.channels_last else 64))
+    if not problem.device.is_gpu:
+        each_processor = 1
+    resident = max(1, problem.device.processors * each_processor // ceil_div(channels, tile.channels))
+    # A program that ends by summing many taps over its lanes should last; the others may come and go.
+    lasting = of_weight and problem.channels_last
+    most_parts = min(resident if lasting else 2**30 // channels, MOST_PARTS if _sums_lanes(problem, stage) else 2**20)
+
+    def cost(count: int) -> float:
+        """The steps that the GPU takes in turn, with each image cut into this many segments."""
+        length = ceil_div(ceil_div(steps, count), tile.steps) * tile.steps + 1
+        length += 0 if count == 1 else 1 if of_weight else rows.depth - 1
+        waves = uncut * count / resident
+        return length * (math.ceil(waves) if lasting or waves <= 1 else waves + 0.5)
+
+    # A strided 3×3 data gradient is mostly writes, which go faster in short walks.
+    fewest = min(ceil_div(steps, 14), 64) if rows.up > 1 and problem.taps <= 9 and problem.channels_last else 1
+    segment_steps = ceil_div(steps, min(range(fewest, min(steps, 64) + 1), key=cost))
     segments = ceil_div(steps, segment_steps)
-    items = whole * segments
-    most = most or min(MOST_PARTS, resident if stage == "weight_gradient" else 8 * resident)
-    return Walk(strips, segments, segment_steps, items, ceil_div(items, ceil_div(items, most)))
+    items = uncut * segments
+    return Walk(strips, segments, segment_steps, items, ceil_div(items, ceil_div(items, most_parts)))
 
 
 class Window(NamedTuple):
@@ -143,12 +220,12 @@ def pitch(width: int) -> int:
     return width if width % 4 == 0 else ceil_div(width, 8) * 8
 
 
-def window(filtering: Filtering, widest: int = 64) -> Window:
+def window(filtering: Filtering) -> Window:
     columns, width = filtering.columns, filtering.target[3]
-    if width <= widest:
+    if width <= 64:
         block_out = max(16, 8 * columns.up, power_of_two(width))
     else:
-        block_out = max(32, fitting_block(width, 32, widest))
+        block_out = fitting_block(width, 32, 64)
     start = -ceil_div(columns.pad, columns.up * 8) * 8
     end = ((block_out - 1) * columns.down + (columns.taps - 1) * columns.dilation - columns.pad) // columns.up + 1
     if width <= block_out:  # one tile, which need not cover the padding
@@ -157,19 +234,8 @@ def window(filtering: Filtering, widest: int = 64) -> Window:
     return Window(start, ceil_div(max(end - start, 1), block_in), block_in, block_out)
 
 
-class Product(NamedTuple):
-    """The rest of a banded kernel's launch."""
-
-    lines: int
-    threads: int
-    stages: int
-    tap_rows: int = 1
-
-
-def choose_product(problem: DepthwiseProblem, span: Window, stage: str) -> Product:
-    if stage == "weight_gradient":
-        return Product(64, 128, 3 if problem.device.kind != "hip" else 2, 128 // span.block_in)
-    return Product(128, 128, 3 if problem.device.kind != "hip" else 2)
+def pipeline_stages(device: Device) -> int:
+    return 3 if device.shared_bytes > 80 * 1024 else 2
 
 
 def general_block(problem: DepthwiseProblem, channels: int) -> tuple[int, int]:

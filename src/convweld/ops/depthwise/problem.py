@@ -125,7 +125,7 @@ def output_sides(sides: Any, taps: Any, stride: Any, padding: Any, dilation: Any
 def same_padding(side: int, taps: int, stride: int, dilation: int) -> Pair:
     """The padding that gives ceil(side / stride) outputs. Where it is odd, the larger part goes after."""
     span = dilation * (taps - 1)
-    total = span if stride == 1 else torch.sym_max(span - (side - 1) % stride, 0)
+    total = span if stride == 1 else max(span - (side - 1) % stride, 0)
     return total // 2, total - total // 2
 
 

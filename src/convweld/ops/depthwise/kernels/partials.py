@@ -10,12 +10,31 @@ from convweld.ops.common.kernels import narrow
 from convweld.runtime.launcher import kernel
 
 
+@triton.constexpr_function
+def _halvings(count: int) -> int:
+    return count.bit_length() - 1
+
+
+@triton.jit
+def sum_lanes(values: tl.tensor) -> tl.tensor:
+    """[lanes, n] -> [n]. Halving by `split` moves a wide tile through shared memory without `sum`'s bank conflicts."""
+    if values.shape[1] >= 64:
+        values = tl.trans(values)
+        for _ in tl.static_range(_halvings(values.shape[1])):
+            even, odd = tl.split(tl.reshape(values, (values.shape[0], values.shape[1] // 2, 2)))
+            values = even + odd
+        return tl.reshape(values, (values.shape[0],))
+    else:
+        return tl.sum(values, axis=0)
+
+
 @triton.jit
 def store_eight(slots_ptr: tl.tensor, inside: tl.tensor, totals: tl.tuple, FIRST: tl.constexpr) -> None:
     """Sum eight [lanes, channels] tiles over their lanes, in one reduction. Pointers and mask are [channels]."""
     even = tl.join(tl.join(totals[FIRST], totals[FIRST + 4]), tl.join(totals[FIRST + 2], totals[FIRST + 6]))
     odd = tl.join(tl.join(totals[FIRST + 1], totals[FIRST + 5]), tl.join(totals[FIRST + 3], totals[FIRST + 7]))
-    sums = tl.reshape(tl.sum(tl.join(even, odd), axis=0), (slots_ptr.shape[0], 8))
+    sums = sum_lanes(tl.reshape(tl.join(even, odd), (even.shape[0], even.shape[1] * 8)))
+    sums = tl.reshape(sums, (even.shape[1], 8))
     tl.store(slots_ptr[:, None] + tl.arange(0, 8)[None, :], sums, mask=inside[:, None])
 
 

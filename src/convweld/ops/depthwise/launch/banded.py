@@ -61,7 +61,7 @@ def _arguments(
     source: _Planes,
     target: _Planes,
     span: configs.Window,
-    product: configs.Product,
+    block_lines: int,
 ) -> dict[str, Any]:
     images, channels, height, width = filtering.target
     return {
@@ -79,11 +79,11 @@ def _arguments(
         "CHUNKS": span.chunks,
         "SOURCE_ALIGN": alignment(source.pitch),
         "TARGET_ALIGN": alignment(target.pitch),
-        "BLOCK_LINES": product.lines,
+        "BLOCK_LINES": block_lines,
         "BLOCK_IN": span.block_in,
         "BLOCK_OUT": span.block_out,
-        "num_warps": problem.device.warps(product.threads),
-        "num_stages": product.stages,
+        "num_warps": problem.device.warps(configs.THREADS),
+        "num_stages": configs.pipeline_stages(problem.device),
     }
 
 
@@ -95,7 +95,6 @@ class _Filter:
         self._target = _Planes(problem, filtering.target, read=False)
         self._shape = filtering.target
         span = configs.window(filtering)
-        product = configs.choose_product(problem, span, "forward")
         filters, _, tap_rows, tap_columns = problem.weight
         self._bands = (filters, tap_rows, span.chunks * span.block_in, span.block_out)
         self._spread = Launch(
@@ -113,8 +112,8 @@ class _Filter:
             BLOCK_TAPS=power_of_two(tap_columns + 1),  # the last is a zero, for the entries off the band
             num_warps=problem.device.warps(min(128, span.block_in * span.block_out // 8)),
         )
-        arguments = _arguments(problem, filtering, self._source, self._target, span, product)
-        programs = arguments["channels"] * ceil_div(arguments["lines"], product.lines) * arguments["tiles"]
+        arguments = _arguments(problem, filtering, self._source, self._target, span, block_lines=128)
+        programs = arguments["channels"] * ceil_div(arguments["lines"], arguments["BLOCK_LINES"]) * arguments["tiles"]
         fan_in = problem.multiplier if filtering.transposed else 1
         self._launch = Launch(depthwise_banded, problem.device, (programs,), **arguments, FAN_IN=fan_in)
 
@@ -153,11 +152,11 @@ class WeightGradient:
         self._x = _Planes(problem, problem.input, read=True)
         self._dy = _Planes(problem, problem.output, read=True)
         span = configs.window(problem.forward)
-        product = configs.choose_product(problem, span, "weight_gradient")
-        arguments = _arguments(problem, problem.forward, self._x, self._dy, span, product)
+        stacked = 128 // span.block_in  # tap rows side by side in one product
+        arguments = _arguments(problem, problem.forward, self._x, self._dy, span, block_lines=64)
         filters, _, tap_rows, tap_columns = problem.weight
-        programs = filters * ceil_div(tap_rows, product.tap_rows) * span.chunks
-        rounds = ceil_div(arguments["lines"], product.lines) * arguments["tiles"]
+        programs = filters * ceil_div(tap_rows, stacked) * span.chunks
+        rounds = ceil_div(arguments["lines"], arguments["BLOCK_LINES"]) * arguments["tiles"]
         shares = max(1, min(rounds // 8, ceil_div(8 * problem.device.processors, programs)))
         self._partials = Partials(problem, shares * span.chunks, weight=True, bias=False)
         multiplier, shift = divider(problem.output[2])
@@ -171,7 +170,7 @@ class WeightGradient:
             shares=shares,
             SLOTS=self._partials.slots,
             WIDE=max(math.prod(self._x.shape), math.prod(self._dy.shape)) >= configs.NARROW,
-            BLOCK_TAP_ROWS=product.tap_rows,
+            BLOCK_TAP_ROWS=stacked,
             BLOCK_TAPS=min(32, power_of_two(tap_columns)),
         )
 

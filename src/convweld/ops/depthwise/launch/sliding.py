@@ -9,8 +9,9 @@ from torch import Tensor
 from convweld.ops.common.sizes import ceil_div
 from convweld.ops.common.tensors import Shape
 from convweld.ops.depthwise import configs
-from convweld.ops.depthwise.kernels.sliding import depthwise_sliding, depthwise_sliding_weight_gradient
 from convweld.ops.depthwise.kernels.records import constants
+from convweld.ops.depthwise.kernels.sliding import depthwise_sliding
+from convweld.ops.depthwise.kernels.sliding_weight import depthwise_sliding_weight_gradient
 from convweld.ops.depthwise.launch.partials import Partials
 from convweld.ops.depthwise.problem import Axis, DepthwiseProblem, Filtering
 from convweld.runtime.launcher import Launch
@@ -41,9 +42,9 @@ def _arguments(problem: DepthwiseProblem, stage: str) -> tuple[tuple[int], dict[
     sizes = _sizes("source", filtering.source, problem.channels_last, folded)
     sizes |= _sizes("target", filtering.target, problem.channels_last, folded)
     filtering = _fold(filtering) if folded else filtering
-    choice = configs.choose_strip(problem, stage)
-    tile = configs.strip(problem, filtering, choice)
-    walk = configs.walk(problem, filtering, tile, stage)
+    choice = configs.choose_strip(problem, filtering, stage)
+    tile = configs.strip(problem, filtering, choice, stage)
+    walk = configs.walk(problem, filtering, choice, tile, stage)
     images, channels = filtering.target[:2]
     return (ceil_div(channels, tile.channels) * walk.parts,), {
         "images": images,
@@ -53,8 +54,8 @@ def _arguments(problem: DepthwiseProblem, stage: str) -> tuple[tuple[int], dict[
         "ROWS": constants(filtering.rows),
         "COLUMNS": constants(filtering.columns),
         "TILE": constants(tile),
-        "num_warps": problem.device.warps(choice.threads),
-        **({"maxnreg": choice.registers} if choice.registers and problem.device.kind == "cuda" else {}),
+        "num_warps": problem.device.warps(configs.THREADS),
+        **({"maxnreg": choice.registers} if problem.channels_last and problem.device.kind == "cuda" else {}),
     }
 
 

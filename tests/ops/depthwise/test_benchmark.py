@@ -1,0 +1,37 @@
+"""The depthwise benchmark's arithmetic, and its behaviour with and without a GPU."""
+
+import pytest
+import torch
+
+from convweld.bench import depthwise, results
+
+
+def row(case, channels_last, nchw):
+    times = {"channels_last": channels_last, "nchw": nchw}
+    sides = {name: {"pytorch_us": theirs, "convweld_us": ours} for name, (theirs, ours) in times.items()}
+    return {**case._asdict(), "kernel_family": "sliding", "bytes": 3000, **sides}
+
+
+def test_the_summary_is_over_pytorchs_better_layout():
+    rows = [
+        row(depthwise.Case(1, 8, 9, 3), (200, 100), (900, 300)),
+        row(depthwise.Case(1, 8, 9, 7), (900, 100), (800, 300)),
+        row(depthwise.Case(1, 8, 9, 3, dtype="float32"), (100, 200), (100, 200)),
+        row(depthwise.Case(1, 8, 9, 13), (9000, 500), (4000, 400)),
+    ]
+    table = depthwise.table(results.report("depthwise", "command", rows, copy_bytes_per_us=100))
+    assert "4.00× (geometric mean)" in table and "10.0× in NCHW and 8.0× in channels-last" in table
+    assert "| 1×8×9×9, 3×3, float32 | sliding | 30 | 100 | 200 | 0.5× |" in table
+
+
+def test_no_gpu_is_said_plainly(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    with pytest.raises(RuntimeError, match="needs a GPU"):
+        depthwise.run("command")
+
+
+@pytest.mark.gpu
+def test_a_quick_run_covers_both_main_families():
+    report = depthwise.run("command", quick=True)
+    assert [found["kernel_family"] for found in report["rows"]] == ["sliding", "banded"]
+    assert "kernels 13 to 31" in depthwise.table(report)
