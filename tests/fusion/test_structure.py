@@ -83,7 +83,10 @@ class Units(nn.Module):
 CR, CN = "conv, norm, relu", "conv, norm"
 BLOCKS = {
     "basic": (lambda: BasicBlock(8, 8), [f"{CR}, {CN}, add, relu"]),
-    "bottleneck": (lambda: Bottleneck(8, 4, 2, shortcut(8, 16, 2)), [f"{CR}, {CR}, {CN}, add conv-norm shortcut, relu"]),
+    "bottleneck": (
+        lambda: Bottleneck(8, 4, 2, shortcut(8, 16, 2)),
+        [f"{CR}, {CR}, {CN}, add conv-norm shortcut, relu"],
+    ),
     "grouped": (lambda: Bottleneck(8, 2, groups=2, base_width=128), [f"{CR}, {CR}, {CN}, add, relu"]),
     "inverted": (lambda: InvertedResidual(8, 8, 1, 2), [f"{CN}, relu6, {CN}, relu6, {CN}, add"]),
     "gated": (lambda: MBConv(MBConvConfig(2, 3, 1, 8, 8, 1), 0, norm), [f"{CN}, silu, {CN}, silu", f"{CN}, add"]),
@@ -91,13 +94,21 @@ BLOCKS = {
     "dense": (lambda: _DenseBlock(2, 8, 2, 4, 0), [f"norm, relu, {CR}"] * 2),
     "units": (Units, [f"{CR}, {CN}, add, gelu_tanh"]),
     "timm": (
-        lambda: nn.Sequential(timm.layers.Conv2dSame(8, 8, 3, 2, bias=False), timm.layers.BatchNormAct2d(8, act_layer=nn.SiLU)),
+        lambda: nn.Sequential(
+            timm.layers.Conv2dSame(8, 8, 3, 2, bias=False), timm.layers.BatchNormAct2d(8, act_layer=nn.SiLU)
+        ),
         [f"{CN}, silu"],
     ),
-    "frozen": (lambda: nn.Sequential(conv(bias=True), torchvision.ops.FrozenBatchNorm2d(8), nn.LeakyReLU(0.2)), [f"{CN}, leaky_relu"]),
+    "frozen": (
+        lambda: nn.Sequential(conv(bias=True), torchvision.ops.FrozenBatchNorm2d(8), nn.LeakyReLU(0.2)),
+        [f"{CN}, leaky_relu"],
+    ),
     "same padding": (lambda: nn.Sequential(conv(kernel=2, padding="same"), norm()), [CN]),
     "reflect padding": (lambda: nn.Sequential(conv(kernel=3, padding=1, padding_mode="reflect"), norm()), ["norm"]),
-    "long": (lambda: nn.Sequential(*(layer for _ in range(5) for layer in (conv(), norm(), nn.ReLU()))), [", ".join([CR] * 4), CR]),
+    "long": (
+        lambda: nn.Sequential(*(layer for _ in range(5) for layer in (conv(), norm(), nn.ReLU()))),
+        [", ".join([CR] * 4), CR],
+    ),
     "functional": (own(lambda self, x: F.silu(torch.add(x, self.an(self.a(x))))), [f"{CN}, add, silu"]),
     "shared weights": (own(lambda self, x: self.an(self.a(self.relu(self.an(self.a(x)))))), [f"{CR}, {CN}"]),
     "norm, then add": (own(lambda self, x: self.relu(self.an(x) + x)), ["norm, add, relu"]),
@@ -106,7 +117,7 @@ BLOCKS = {
     "add into the other": (own(adds_into_the_other_tensor), [CN]),
     "convolution used twice": (own(uses_the_convolution_twice), ["norm, relu, add"]),
     "discarded result": (own(discards_an_in_place_result), [CN]),
-}  # fmt: skip
+}
 
 
 def formulas(model):

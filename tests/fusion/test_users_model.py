@@ -151,9 +151,9 @@ CHANGES = {
     "padding mode": lambda model: setattr(model[3].conv1, "padding_mode", "replicate"),
     "forward on an instance": lambda model: setattr(model[3].bn2, "forward", torch.cos),
     "prune": lambda model: nn.utils.prune.l1_unstructured(model[0], "weight", 0.5),
-    "parametrize": lambda model: nn.utils.parametrizations.weight_norm(model[3].conv1).parametrizations.weight.original0.data.fill_(2),
+    "parametrize": lambda model: nn.utils.parametrize.register_parametrization(model[3].conv1, "weight", nn.Softplus()),
     "double": lambda model: model.double().register_forward_pre_hook(lambda _, args: args[0].double()),
-}  # fmt: skip
+}
 
 
 @pytest.mark.parametrize("change", CHANGES)

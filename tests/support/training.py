@@ -49,7 +49,7 @@ def step(model, inputs, autocast=None, forward=None, differentiate=True):
     inputs = [given.detach().requires_grad_(differentiate) for given in inputs]
     torch.manual_seed(1)
     with torch.autocast(DEVICE, autocast, enabled=autocast is not None), torch.set_grad_enabled(differentiate):
-        out = (forward or model)(*inputs)
+        out = (model if forward is None else forward)(*inputs)
     found = {"output": out}
     if differentiate:
         out.backward((noise(out.shape, seed=2) + 0.3).bfloat16().to(out.dtype))

@@ -9,9 +9,9 @@ from torch import fx, nn
 from convweld.fusion import code
 from convweld.fusion.classes import is_fused, stock_method
 from convweld.fusion.explain import Report, describe
-from convweld.fusion.install import install, programs_of, uninstall
+from convweld.fusion.install import install, uninstall
 from convweld.fusion.kinds import has_own_kernel, holds_work
-from convweld.fusion.program import usual_signature
+from convweld.fusion.program import programs_of, usual_signature
 from convweld.runtime.errors import InputError
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -48,7 +48,7 @@ def fuse(model: Model, *, channels_last: bool = True) -> Model:
         raise InputError(f"channels_last: expected True or False, got {channels_last!r}")
     unfuse(model)
     # A layer keeps its exact type unless nothing above it can take its call over.
-    alone = [] if _has_own_forward(model) else [model, *_called_directly(model)]
+    alone: list[nn.Module] = [model] if _has_own_forward(model) else [model, *_called_directly(model)]
     for module in model.modules():
         if _has_own_forward(module) and not has_own_kernel(module) and (holds_work(module) or code.reach(module).views):
             install(module, channels_last)
@@ -56,8 +56,9 @@ def fuse(model: Model, *, channels_last: bool = True) -> Model:
         layers = list(filter(has_own_kernel, _called_directly(module)))
         if layers and programs_of(module).find(module, usual_signature(module), channels_last)[0].run is None:
             alone += layers
-    for module in filter(has_own_kernel, (model, *alone)):
-        install(module, channels_last)
+    for layer in alone:
+        if has_own_kernel(layer):
+            install(layer, channels_last)
     return model
 
 

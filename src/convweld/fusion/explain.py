@@ -10,9 +10,8 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from convweld.fusion.classes import CHANNELS_LAST, is_fused
-from convweld.fusion.install import programs_of
 from convweld.fusion.kinds import has_own_kernel, is_norm, kind_of
-from convweld.fusion.program import usual_signature
+from convweld.fusion.program import programs_of, usual_signature
 from convweld.fusion.scope import scope
 from convweld.fusion.sites import Site
 from convweld.nn._layers import has_global_hooks, is_watched

@@ -11,25 +11,23 @@ from typing import Any
 import torch
 from torch import fx, nn
 
-from convweld.fusion import layout
+from convweld.fusion import compiled, layout
 from convweld.fusion.classes import CHANNELS_LAST, PROGRAMS, STOCK, is_fused
-from convweld.fusion.program import Programs, signature_of
+from convweld.fusion.program import programs_of, signature_of
 from convweld.fusion.scope import scope
 from convweld.nn._layers import has_global_hooks
-from convweld.ops.common.tensors import is_transformed
-
-
-def programs_of(module: nn.Module) -> Programs:
-    programs = module.__dict__.get(PROGRAMS)
-    if programs is None:  # as in a slice of a fused Sequential
-        programs = module.__dict__[PROGRAMS] = Programs()
-    return programs
+from convweld.ops.common.tensors import is_transformed, is_transformed_while_compiling
 
 
 def _dispatch(module: nn.Module, stock: Any, channels_last: bool, args: Any, kwargs: Any) -> Any:
-    program, live = programs_of(module).find(module, signature_of(args, kwargs), channels_last)
+    if torch.compiler.is_compiling():
+        program, live = compiled.find_program(module, args, kwargs, channels_last)
+        if program is None:
+            return stock.forward(module, *args, **kwargs)
+    else:
+        program, live = programs_of(module).find(module, signature_of(args, kwargs), channels_last)
     if program.run is not None:
-        return program.run(None, live, *args, *kwargs.values())
+        return program.run(None, live, program.sites, *args, *kwargs.values())
     if scope.observer:
         scope.observer.untraced(module, program.reason)
     if program.views:
@@ -37,16 +35,19 @@ def _dispatch(module: nn.Module, stock: Any, channels_last: bool, args: Any, kwa
     return stock.forward(module, *args, **kwargs)
 
 
+def _is_fx(args: tuple[Any, ...]) -> bool:
+    return bool(args) and isinstance(args[0], fx.Proxy)
+
+
 @functools.cache
 def fused_class(stock: Any, channels_last: bool) -> type:
     @functools.wraps(stock.forward)
     def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling():
-            return stock.forward(self, *args, **kwargs)
-        if has_global_hooks() or is_transformed() or (args and isinstance(args[0], fx.Proxy)):
+        compiling = torch.compiler.is_compiling()
+        if has_global_hooks() or (is_transformed_while_compiling() if compiling else is_transformed() or _is_fx(args)):
             return stock.forward(self, *args, **kwargs)
         if scope.inside:
-            if layout.is_rescuing():
+            if not compiling and layout.is_rescuing():
                 with layout.not_rescuing():
                     return _dispatch(self, stock, channels_last, args, kwargs)
             return _dispatch(self, stock, channels_last, args, kwargs)
@@ -56,6 +57,9 @@ def fused_class(stock: Any, channels_last: bool) -> type:
         finally:
             scope.inside = False
         return layout.restore(self, (args, kwargs), outputs) if channels_last else outputs
+
+    # Dynamo limits the compilations of each code object, so every class has its own.
+    forward.__code__ = forward.__code__.replace()  # type: ignore[attr-defined]
 
     def reduce(self: nn.Module, protocol: int) -> Any:
         reduced = stock.__reduce_ex__(self, max(protocol, 2))
@@ -72,10 +76,15 @@ def fused_class(stock: Any, channels_last: bool) -> type:
     return fused
 
 
+def _enrol(module: nn.Module) -> None:
+    programs_of(module)
+    compiled.modules[id(module)] = module
+
+
 def restore(stock: type, channels_last: bool) -> nn.Module:
     """Pickles of fused models name this function: its place and its arguments are a stored format, and never change."""
     module: nn.Module = object.__new__(fused_class(stock, channels_last))
-    programs_of(module)
+    _enrol(module)
     return module
 
 
@@ -91,8 +100,9 @@ def _stock_twin(module: Any) -> Any:
 
 def install(module: nn.Module, channels_last: bool) -> None:
     uninstall(module)
-    module.__class__ = fused_class(type(module), channels_last)
-    programs_of(module)
+    stock: Any = type(module)
+    module.__class__ = fused_class(stock, channels_last)
+    _enrol(module)
 
 
 def _without_ours(kind: type) -> type:

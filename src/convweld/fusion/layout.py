@@ -27,6 +27,8 @@ def _copied(tensor: Tensor, why: str) -> Tensor:
 
 
 def _rescued(view: Callable[..., Any], tensor: Any, *args: Any, **kwargs: Any) -> Any:
+    if torch.compiler.is_compiling():  # which cannot try and catch, and which drops a copy that nothing needs
+        return view(tensor.contiguous(), *args, **kwargs)
     try:
         return view(tensor, *args, **kwargs)
     except RuntimeError:

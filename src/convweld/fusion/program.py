@@ -1,6 +1,7 @@
 """A module's generated forward for one kind of call, and the few of those that a module keeps."""
 
 import inspect
+import operator
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -8,7 +9,7 @@ from typing import Any
 from torch import Tensor, fx, nn
 
 from convweld.fusion import code, layout, leaves
-from convweld.fusion.classes import stock_method
+from convweld.fusion.classes import PROGRAMS, stock_method
 from convweld.fusion.gates import rewrite_gates
 from convweld.fusion.guards import Bind
 from convweld.fusion.match import find_chains
@@ -18,7 +19,7 @@ from convweld.fusion.trace import Tracer
 
 # One entry an argument: TENSOR, OTHER, or the argument itself if it is None, a bool or a string; then the keywords.
 Signature = tuple[tuple[Any, ...], tuple[str, ...]]
-TENSOR, OTHER = 1.5, 2.5  # equal to no argument that stands for itself
+TENSOR, OTHER = ("tensor",), ("other",)  # equal to no argument that stands for itself
 
 _KEPT_PROGRAMS = 8
 # A module whose settings change at every call stops being traced, and its children are fused by themselves.
@@ -42,11 +43,13 @@ def usual_signature(module: nn.Module) -> Signature:
     return (TENSOR,) * max(required, 1), ()
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Program:
     signature: Signature
     bind: Bind
-    run: Callable[..., Any] | None = None  # run(live, *arguments); None if the module's own forward has to run
+    run: Callable[..., Any] | None = (
+        None  # run(None, live, sites, *arguments); None if the module's own forward has to run
+    )
     reason: str = ""  # why it has to
     views: bool = False  # and whether it may call a view on a feature map
     sites: tuple[Site, ...] = ()
@@ -75,7 +78,7 @@ def _rewrite(tracer: Tracer, channels_last: bool) -> tuple[tuple[Site, ...], tup
     for match in find_chains(graph):
         sites.append(site_of(match, channels_last))
         with graph.inserting_before(match.nodes[-1]):
-            site = tracer.constant_node(sites[-1])
+            site = graph.call_function(operator.getitem, (tracer.sites, len(sites) - 1))
             operands = [results.get(node, node) for node in (match.source, match.added)]
             results[match.nodes[-1]] = graph.call_function(run_site, (site, tracer.live, *operands))
         match.nodes[-1].replace_all_uses_with(results[match.nodes[-1]])
@@ -139,3 +142,10 @@ class Programs:
                 return program, live
         reason = "reads settings that keep changing"
         return Program(signature, lambda _: (), reason=reason, views=channels_last and code.reach(module).views), ()
+
+
+def programs_of(module: nn.Module) -> Programs:
+    programs = module.__dict__.get(PROGRAMS)
+    if programs is None:  # as in a slice of a fused Sequential
+        programs = module.__dict__[PROGRAMS] = Programs()
+    return programs

@@ -5,8 +5,9 @@ from typing import Any
 
 
 class _Scope(threading.local):
-    inside = False  # a fused forward is running, so maps may leave this one channels-last
-    observer: Any = None  # an explain.Observer, while `explain` runs the model
+    def __init__(self) -> None:
+        self.inside = False  # a fused forward is running, so maps may leave this one channels-last
+        self.observer: Any = None  # an explain.Observer, while `explain` runs the model
 
 
 scope = _Scope()

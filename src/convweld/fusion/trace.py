@@ -46,12 +46,12 @@ def _is_constant(value: Any) -> bool:
 
 
 class Tracer(fx.proxy.GraphAppendingTracer):
-    """The graph's first input is what the guards' `Bind` returns."""
+    """The graph's first inputs are what the guards' `Bind` returns, and the chains that will be found in it."""
 
     def __init__(self) -> None:
         super().__init__(fx.Graph())
         self.guards = Guards()
-        self.live = self.graph.placeholder("live")
+        self.live, self.sites = self.graph.placeholder("live"), self.graph.placeholder("sites")
         self.replayed: list[str] = []  # variables that name the modules which the graph calls as they are
         self._assigned: set[str] = set()  # attributes that replayed code may have changed since the guards ran
         self._unknowns = 0
@@ -93,7 +93,9 @@ class Tracer(fx.proxy.GraphAppendingTracer):
         guards, name = self.guards, self.guards.variable(expression)
         kind = guards.constant(type(value))
         if _is_constant(value):
-            guards.require(f"type({name}) is {kind} and {name} == {guards.constant(copy.deepcopy(value))}")
+            # Written out, since torch.compile would make a float that it finds in a variable symbolic.
+            same = f"float('{value}')" if type(value) is float else guards.constant(copy.deepcopy(value))
+            guards.require(f"type({name}) is {kind} and {name} == {same}")
             return fx.immutable_collections.immutable_list(value) if type(value) is list else value
         if isinstance(value, nn.Module):
             guards.require(f"type({name}) is {kind}")

@@ -2,7 +2,8 @@
 
 import functools
 import os
-from collections.abc import Callable, Hashable
+import threading
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any, TypeAlias
 
@@ -12,6 +13,7 @@ import triton.language as tl
 
 from convweld.runtime import rehearsal
 from convweld.runtime.device import Device
+from convweld.runtime.replay import watchers
 
 _COMPILER_OPTIONS = ("num_warps", "num_stages", "maxnreg")
 _current_device: Callable[[], int] = getattr(torch._C, "_cuda_getDevice", torch.cuda.current_device)
@@ -30,7 +32,7 @@ def kernel(function: Callable[..., None]) -> Any:
     return triton.jit(function, do_not_specialize=sizes, do_not_specialize_on_alignment=pointers)
 
 
-_compiling: dict[Hashable, Future[None]] = {}
+_compiling: dict[Any, Future[None]] = {}
 
 
 @functools.cache
@@ -54,10 +56,13 @@ class Launch:
         self.arguments = arguments
         self._index = device.index
         self._direct: Callable[..., None] | None = None
+        self._prefix: tuple[Any, ...] = ()
         names = kernel.arg_names[len(kernel.arg_names) - sum(name not in _COMPILER_OPTIONS for name in arguments) :]
         self._trailing = tuple(arguments[name] for name in names)
 
     def __call__(self, *leading: Any) -> None:
+        if watchers and (watcher := watchers.get(threading.get_ident())) and watcher.launch(self, leading):
+            return
         direct = self._direct
         if direct is not None and _current_device() == self._index:
             x, y, z = self.grid
@@ -76,7 +81,12 @@ class Launch:
             with torch.cuda.device(self._index):
                 self._bind(self.kernel[self.grid](*leading, **self.arguments))
 
-    def _variant(self, leading: tuple[Any, ...]) -> Hashable:
+    def by_address(self, leading: tuple[Any, ...]) -> tuple[Any, tuple[Any, ...], tuple[Any, ...]]:
+        """After a call with these: `function(*grid, stream, *before, *leading, *after)` repeats it, and takes addresses
+        for tensors. The function is None where calls go through Triton's dispatch."""
+        return self._direct, self._prefix, self._trailing
+
+    def _variant(self, leading: tuple[Any, ...]) -> tuple[Any, ...]:
         """Equal for launches that share a compiled kernel."""
         kinds = tuple(getattr(argument, "dtype", type(argument)) for argument in leading)
         fixed = tuple(item for item in self.arguments.items() if item[0] not in self.kernel.do_not_specialize)
@@ -99,7 +109,7 @@ class Launch:
             ahead.add_done_callback(lambda _: _compiling.pop(variant, None))
 
     def _bind(self, compiled: Any) -> None:
-        """Keep the shortest way into the compiled kernel. Where none is known, calls go on through Triton's dispatch."""
+        """Keep the shortest way into the compiled kernel. Where none is known, calls keep using Triton's dispatch."""
         run = getattr(compiled, "run", None)
         release = tuple(int(part) for part in triton.__version__.split(".")[:2])
         if run is None or _current_stream is None or release > (3, 8):

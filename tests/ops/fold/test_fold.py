@@ -14,7 +14,7 @@ from convweld.runtime import plans
 from convweld.runtime.rehearsal import rehearse
 from tests.support.checks import assert_conforms, ran
 from tests.support.targets import DEVICES
-from tests.support.training import assert_step_conforms, feature_map, randomized, step
+from tests.support.training import assert_step_conforms, feature_map, noise, randomized, step
 
 HALVES = [torch.bfloat16, torch.float16]
 
@@ -60,6 +60,24 @@ def test_a_convolutions_bias(always, training):
 def test_blocks(always, block):
     model = block()
     check(model, feature_map(4, next(model.parameters()).shape[1], 9, 9, dtype=torch.float16))
+
+
+def test_rounding_does_not_add_up_in_the_layer_before(always):
+    """A gradient that follows the output is mostly projected away, and what rounding leaves of it sums over pixels."""
+    model = nn.Sequential(nn.BatchNorm2d(8), nn.ReLU(), nn.Conv2d(8, 32, 1, bias=False), nn.BatchNorm2d(32))
+    model, x = randomized(model), feature_map(8, 8, 32, 32, dtype=torch.bfloat16)
+
+    def gamma_gradient(model, x, autocast):
+        with torch.autocast(x.device.type, torch.bfloat16, enabled=autocast):
+            out = model(x)
+        return torch.autograd.grad(out, model[0].weight, 4 * out.detach() + noise(out.shape, seed=3).to(out.dtype))[0]
+
+    with cw.backend("triton"), cw.record() as calls:
+        found = gamma_gradient(cw.fuse(copy.deepcopy(model)), x, True)
+    assert ("triton", "fold_data_gradient") in ran(calls, "conv")
+    assert_conforms(
+        found, gamma_gradient(model, x, True), gamma_gradient(model.double(), x.double(), False), "γ", x.dtype
+    )
 
 
 def test_inputs_far_from_zero(always):

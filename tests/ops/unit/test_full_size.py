@@ -8,7 +8,7 @@ from torch import nn
 from torchvision.models.resnet import Bottleneck
 
 import convweld as cw
-from tests.support.checks import assert_conforms, assert_repeats, backends
+from tests.support.checks import assert_conforms, assert_repeats, backends, errors
 from tests.support.training import feature_map, randomized, step
 
 pytestmark = [pytest.mark.gpu, pytest.mark.full_size]
@@ -51,14 +51,24 @@ def test_right_and_the_same_bits_ten_times(name):
 
         with cw.backend(backend), cw.record() as calls:
             found = run()
-            assert_repeats(lambda: list(run().values()))
+        with cw.backend(backend):  # outside a recording, where later runs are replayed
+            assert_repeats(lambda: list(run().values()), times=12)
         assert backends(calls, "batch_norm") == {"triton"}
         # Against bfloat16's errors, float32 is as good an oracle as float64, in half the memory.
         expected = run(fused=False)
         exact = step(copy.deepcopy(model).train(differentiate), [x.float()], differentiate=differentiate)
+        failures = []
         for part, value in found.items():
-            if value.is_floating_point():
-                assert_conforms(value, expected[part], exact[part], part, torch.bfloat16)
+            if (
+                part == "input 0"
+            ):  # where a ReLU flips, stock too is off by half the largest value, so only the RMS tells
+                assert errors(value, exact[part])[1] <= 2 * errors(expected[part], exact[part])[1] < 0.5
+            elif value.is_floating_point():
+                try:
+                    assert_conforms(value, expected[part], exact[part], part, torch.bfloat16)
+                except AssertionError as failure:
+                    failures.append(str(failure))
+        assert not failures, (backend, failures)
 
 
 def test_more_than_two_billion_elements():

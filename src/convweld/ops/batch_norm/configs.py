@@ -21,7 +21,8 @@ class Layout(NamedTuple):
 
 
 MOMENTS = Tile(4096, 128, programs_per_processor=4, widest=64)
-MASKING = Tile(2048, 128, programs_per_processor=4)
+MASKING = Tile(2048, 128, programs_per_processor=6)
+MASKING_WITH_SHORTCUT = Tile(2048, 256, programs_per_processor=4)
 POOLING = Tile(1024, 128)
 
 

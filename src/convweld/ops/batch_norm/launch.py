@@ -12,8 +12,7 @@ from torch import Tensor
 
 from convweld.ops.batch_norm import configs
 from convweld.ops.batch_norm.kernels import backward, forward, pool
-from convweld.ops.batch_norm.kernels.elementwise import STATISTICS
-from convweld.ops.batch_norm.problem import Norm, NormProblem
+from convweld.ops.batch_norm.problem import STATISTICS, Norm, NormProblem
 from convweld.ops.batch_norm.ranks import gather_moments
 from convweld.ops.common.sizes import alignment, ceil_div, grid_dividers
 from convweld.ops.common.tensors import empty_nhwc
@@ -126,7 +125,7 @@ class Forward:
         return out, mask, winning_y
 
 
-# What backward reads beside the gradient, in its kernels' order: y, its statistics, the residual if the tail rereads it,
+# What backward reads beside the gradient, in its kernels' order: y, its statistics, the residual if it is reread,
 # the residual's statistics, the samples' scales, and the mask.
 Operands = tuple[Tensor, Tensor, Tensor | None, Tensor | None, Tensor | None, Tensor | None]
 
@@ -160,7 +159,8 @@ class Backward:
 
     @cached_property
     def _mask(self) -> Launch:
-        return _over_rows(backward.norm_mask_gradient, self.problem, self.problem.rows, configs.MASKING)
+        tile = configs.MASKING_WITH_SHORTCUT if self.problem.tail.residual_normed else configs.MASKING
+        return _over_rows(backward.norm_mask_gradient, self.problem, self.problem.rows, tile)
 
     def masked_with_sums(
         self, gradient: Tensor, mask: Tensor | None, y: Tensor | None, statistics: Tensor | None
@@ -180,7 +180,7 @@ class Backward:
             terms = torch.empty((2, self.problem.channels), dtype=_FLOAT, device=sums.device)
         gradients = blank_gradients(norm, conv_bias)
         self._finalize(sums, statistics, terms, *gradients, sums.shape[0])
-        if norm.group is not None:
+        if norm.group is not None and terms is not None:
             dist.all_reduce(terms, group=norm.group)
         return terms, *gradients
 

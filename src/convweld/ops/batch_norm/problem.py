@@ -15,6 +15,7 @@ class Activation(NamedTuple):
     slope: float = 0.0  # leaky_relu's
 
 
+STATISTICS = 5  # rows of the table that finalize writes: see kernels/elementwise.py
 ACTIVATIONS = ("relu", "relu6", "silu", "hardswish", "gelu", "gelu_tanh", "leaky_relu")
 # One bit says what these do to a gradient.
 MASKED = ("relu", "relu6", "leaky_relu")

@@ -23,6 +23,12 @@ def is_transformed() -> bool:
     return _functorch_level() is not None or _forward_ad._current_level >= 0 or torch._C._is_tracing()
 
 
+def is_transformed_while_compiling() -> bool:
+    """The same for torch.export and torch.func, in a form that Dynamo traces."""
+    # In torch 2.11, `is_exporting()` is true under torch.compile as well.
+    return torch.compiler._is_exporting_flag or torch._C._are_functorch_transforms_active()
+
+
 def nhwc(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     """The tensor in `dtype`, dense, channels-last and aligned to 16 bytes: itself if it is, and else one copy."""
     if tensor.dtype is dtype and tensor.is_contiguous(memory_format=CHANNELS_LAST) and not tensor.data_ptr() & 15:
@@ -36,14 +42,10 @@ def empty_nhwc(shape: Shape, dtype: torch.dtype, device: torch.device) -> Tensor
 
 def is_channels_last(tensor: Tensor) -> bool:
     """Whether a tensor is a feature map with channels innermost, as opposed to NCHW or to both at once."""
-    return (
-        tensor.dim() == 4
-        and not tensor.is_contiguous()
-        and tensor.stride(1)
-        < min(
-            (stride for size, stride in zip(tensor.shape[2:], tensor.stride()[2:], strict=True) if size > 1), default=0
-        )
-    )
+    if tensor.dim() != 4 or tensor.is_contiguous():
+        return False
+    (_, channels, height, width), (_, between_channels, down, across) = tensor.shape, tensor.stride()
+    return channels > 1 and (between_channels < across if width > 1 else height > 1 and between_channels < down)
 
 
 def compute_dtype(dtype: torch.dtype, autocast: torch.dtype | None) -> torch.dtype:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import torch
 
+from convweld.ops.batch_norm.problem import Tail
 from convweld.ops.common.sizes import ceil_div, fitting_block, power_of_two
 from convweld.ops.conv.geometry import geometry
 from convweld.ops.conv.problem import ConvProblem, is_stem, keeps_mask
@@ -64,29 +65,40 @@ def fitted(problem: ConvProblem, tile: Tile) -> Tile:
     return tile._replace(stages=max(1, min(tile.stages, problem.device.shared_bytes // stage_bytes)))
 
 
-def _streaming(columns: int, depth: int) -> Tile:
-    """For a product that also reads a tensor of its output's size: small tiles, so that many are in flight."""
-    return Tile(64, 128, depth, 128, 3) if columns == 128 else Tile(128, columns, depth, 128, 2)
+def _epilogue_tile(problem: ConvProblem, tail: Tail, depth: int) -> Tile:
+    """A residual or a mask takes registers, and makes the pass memory-bound: small tiles, many in flight."""
+    filters, stages = problem.weight[0], 2 if geometry(problem).depth <= 64 else 3
+    columns = fitting_block(filters, 16, 128)
+    if not tail.residual:
+        return (
+            Tile(64, 128, depth, 128, stages, registers=128)
+            if filters % 128 == 0
+            else Tile(128, 32, depth, 128, stages)
+        )
+    if columns == 128 and not tail.residual_normed:
+        return Tile(64, 128, depth, 256, stages, 0, True, 128)
+    return Tile(64, min(columns, 64), depth, 128, stages, 0, True)
 
 
 def forward_tile(problem: ConvProblem) -> Tile:
     filters, depth = problem.weight[0], geometry(problem).depth
     block_depth = fitting_block(depth, 16, 64)
     if problem.epilogue and (problem.epilogue.tail.residual or keeps_mask(problem)):
-        return fitted(problem, _streaming(fitting_block(filters, 16, 128), block_depth))
+        return fitted(problem, _epilogue_tile(problem, problem.epilogue.tail, block_depth))
     columns = fitting_block(filters, 16, 64 if depth < 64 else 128)
     if is_stem(problem):
-        return fitted(problem, Tile(256, columns, block_depth, 256 if columns == 64 else 128, 3, 12, True, 128))
+        wide = columns == 64 and problem.moments
+        return fitted(problem, Tile(256, columns, block_depth, 256 if columns == 64 else 128, 3, 12, True, 128, wide))
     if columns == 128:
-        return fitted(problem, Tile(128, columns, block_depth, 256, 3, 2, True, 128))
+        return fitted(problem, Tile(128, columns, block_depth, 256, 3, 2, True, 128, depth <= 64 and problem.moments))
     return fitted(problem, Tile(128, columns, block_depth, 128, 2 if depth <= 64 else 3, 4, True, 128))
 
 
 def data_gradient_tile(problem: ConvProblem) -> Tile:
     filters = problem.weight[0]
     columns, depth = fitting_block(problem.input[1], 16, 64 if filters < 64 else 128), fitting_block(filters, 16, 64)
-    if problem.accumulates and filters <= 256:
-        return fitted(problem, _streaming(columns, depth))
+    if problem.accumulates and filters <= 256:  # memory-bound
+        return fitted(problem, Tile(64, 128, depth, 128, 3) if columns == 128 else Tile(128, columns, depth, 128, 2))
     if columns == 128:
         return fitted(problem, Tile(128, columns, depth, 256, 3, 0, True, 128))
     return fitted(problem, Tile(128, columns, depth, 128, 2 if filters <= 64 else 3, 0, True, 128))

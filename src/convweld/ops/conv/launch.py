@@ -70,7 +70,8 @@ class Forward:
         self._shape, self._moments = problem.output, (parts, 3, problem.weight[0]) if problem.moments else None
         self._launch = Launch(
             product.conv_forward, problem.device, (parts * column_tiles,), **arguments, parts=parts,
-            FLATTENED=tile.flattened, ACT=tuple(tail.act), AFTER=tuple(tail.after), **_blocks(tile), **options(problem, tile),
+            ACT=tuple(tail.act), AFTER=tuple(tail.after), FLATTENED=tile.flattened,
+            **_blocks(tile), **options(problem, tile),
         )  # fmt: skip
 
     def __call__(self, x: Tensor, w: Tensor) -> tuple[Tensor, Tensor | None]:
@@ -118,7 +119,7 @@ class DataGradient:
 
 
 def sum_of_parts(device: Device, parts: int, shape: Shape, strides: Shape, stored: Pair | None = None) -> Launch:
-    """Adds channels-last float32 parts into a tensor of this shape. A stem has more (taps, channels) `stored` a line."""
+    """Adds channels-last float32 parts into a tensor of this shape. A stem's lines have more (taps, channels)."""
     line_taps, pixel = stored or (shape[3], shape[1])
     elements = shape[0] * shape[2] * line_taps * pixel
     block_parts, block_elements = (64, 32) if parts > 32 else (4, 512)

@@ -6,7 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from convweld.ops.common.tensors import autocast_dtype, compute_dtype, is_plain, is_transformed
+from convweld.ops.common.tensors import (
+    autocast_dtype,
+    compute_dtype,
+    is_plain,
+    is_transformed,
+    is_transformed_while_compiling,
+)
 from convweld.ops.depthwise import checks, library, reference
 from convweld.ops.depthwise.autograd import Depthwise, dense, run_forward
 from convweld.ops.depthwise.checks import Geometry, described
@@ -58,8 +64,7 @@ def _convolve(axes: int, x: Tensor, weight: Tensor, bias: Tensor | None, *argume
 
     if torch.compiler.is_compiling():
         checks.check(*tensors, found, autocast)
-        # In torch 2.11, `is_exporting()` is true under torch.compile as well.
-        if runnable and not (torch.compiler._is_exporting_flag or torch._C._are_functorch_transforms_active()):
+        if runnable and not is_transformed_while_compiling():
             return _traced(x.to(compute_dtype(x.dtype, autocast)), weight, bias, found)
         return _standard(x, weight, bias, found)
     context = state.context

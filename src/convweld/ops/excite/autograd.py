@@ -1,7 +1,8 @@
 """Two nodes with the user's own small network between them, that write the map's gradient in one pass.
 
-That gradient is g · scale + d(mean) / pixels. `Scale` learns g first, and `Squeeze` learns d(mean) last. So `Squeeze` has
-two more outputs, which hold no data and which only `Scale` takes: as their "gradients" it sends g and the scale back.
+That gradient is g · scale + d(mean) / pixels. `Scale` learns g first, and `Squeeze` learns d(mean) last.
+So `Squeeze` has two more outputs, which hold no data and which only `Scale` takes: as their "gradients" it sends g and
+the scale back.
 """
 
 from typing import Any

@@ -17,15 +17,17 @@ class Excite:
         block = fitting_block(channels, 16, 32 if pixels > 1024 else 64)
         strips, device = samples * ceil_div(channels, block), problem.device
         shared = {"pixels": pixels, "channels": channels, "ALIGN": alignment(channels), "BLOCK_CHANNELS": block}
-        walk, tile = (8192 if pixels > 1024 else 2048) // block, 2048 // block
-        self._mean, self._dot = (
-            Launch(kernels.excite_sums, device, (strips,), **shared, BLOCK_PIXELS=walk, num_warps=device.warps(256 if pixels > 1024 else 128))
-            for _ in range(2)
-        )  # fmt: skip
-        self._scale = {
-            terms: Launch(kernels.excite_scale, device, (strips * ceil_div(pixels, tile),), **shared, BLOCK_PIXELS=tile, num_warps=device.warps(128))
-            for terms in ((True, False), (False, True), (True, True))
-        }  # fmt: skip
+        threads = 256 if pixels > 1024 else 128
+        walking = {
+            **shared,
+            "BLOCK_PIXELS": (8192 if pixels > 1024 else 2048) // block,
+            "num_warps": device.warps(threads),
+        }
+        self._mean, self._dot = (Launch(kernels.excite_sums, device, (strips,), **walking) for _ in range(2))
+        tiled = {**shared, "BLOCK_PIXELS": 2048 // block, "num_warps": device.warps(128)}
+        grid = (strips * ceil_div(pixels, 2048 // block),)
+        terms = (True, False), (False, True), (True, True)
+        self._scale = {given: Launch(kernels.excite_scale, device, grid, **tiled) for given in terms}
 
     def sums(self, x: Tensor, other: Tensor | None) -> Tensor:
         """x's mean, or the sum of x · other, as [samples, channels, 1, 1]."""

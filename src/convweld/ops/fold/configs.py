@@ -14,7 +14,7 @@ def pays(problem: FoldProblem) -> bool:
     """Folding spares five passes over the output and adds C×C work and two passes over the input."""
     rows, filters, channels = problem.norm.rows, problem.filters, problem.channels
     spills_from_l2 = rows * filters * problem.dtype.itemsize >= problem.device.l2_bytes // 2
-    return filters >= 3 * channels and rows >= 128 * channels and spills_from_l2
+    return filters >= 3 * channels and rows >= 192 * channels and spills_from_l2
 
 
 def refusals(problem: FoldProblem) -> list[str]:
@@ -30,14 +30,12 @@ def refusals(problem: FoldProblem) -> list[str]:
 
 def gram_tile(problem: FoldProblem) -> Tile:
     side = max(16, min(power_of_two(problem.channels), 128))
-    return fitted(
-        problem.conv, Tile(side, side, 128 if side < 128 else 64, 256 if side == 128 else 128, 3, 4 if side < 64 else 2)
-    )
+    if side == 128:
+        return fitted(problem.conv, Tile(side, side, 64, 256, 4, 1))
+    return fitted(problem.conv, Tile(side, side, 128, 128, 3, 2) if side == 64 else Tile(side, side, 256, 128, 2, 4))
 
 
 def data_gradient_tile(problem: FoldProblem) -> Tile:
     columns = fitting_block(problem.channels, 16, 128)
-    return fitted(
-        problem.conv,
-        Tile(128, columns, 64 if problem.filters >= 64 else 32, 256 if columns == 128 else 128, 3, registers=128),
-    )
+    depth, stages = (32, 4) if problem.channels <= 32 else (64, 3)
+    return fitted(problem.conv, Tile(128, columns, depth, 256 if columns == 128 else 128, stages, registers=128))

@@ -55,12 +55,12 @@ class Fold:
         tile = configs.data_gradient_tile(problem)
         self._data_gradient = Launch(
             backward.fold_data_gradient, device, (ceil_div(rows, tile.rows) * ceil_div(channels, tile.columns),),
-            **sizes, ALIGN_IN=align, ALIGN_OUT=alignment(filters), BLOCK_ROWS=tile.rows, BLOCK_COLUMNS=tile.columns,
+            **sizes, ALIGN=alignment(channels, filters), BLOCK_ROWS=tile.rows, BLOCK_COLUMNS=tile.columns,
             BLOCK_DEPTH=tile.depth, **conv_launch.options(problem.conv, tile),
         )  # fmt: skip
 
     def moments(self, x: Tensor, w: Tensor) -> tuple[Tensor | None, Tensor | None]:
-        """The moments of the output that is not stored, and the spread that backward needs. None if the norm is frozen."""
+        """The unstored output's moments, and the spread that backward needs. None if the norm is frozen."""
         if not self.problem.batch_statistics:
             return None, None
         channels, filters = self.problem.channels, self.problem.filters
@@ -83,10 +83,10 @@ class Fold:
         norm: Norm,
         conv_bias: Tensor | None,
     ) -> tuple[list[Tensor | None], Tensor, Tensor | None]:
-        """From the masked gradient and its sums: the four parameters' gradients; the matrix and terms for the input's."""
+        """From the masked gradient and its sums: the parameters' gradients; the matrix and terms for the input's."""
         conv, channels, filters = self.problem.conv, self.problem.channels, self.problem.filters
         products = self._products.parts(x, gradient)
-        matrix = w.new_empty((filters + channels, channels))
+        matrix = w.new_empty((filters + 2 * channels, channels))
         terms = None if spread is None else spread.new_empty(2 * filters + channels)
         dw = torch.empty_strided(conv.weight, conv.weight_strides, dtype=conv.weight_dtype, device=x.device)
         found = [dw, *blank_gradients(norm, conv_bias)]

@@ -16,8 +16,10 @@ _KERNEL = Kernel(
 registry.register(_KERNEL)
 
 
-def plan_fold(problem: FoldProblem, named: str | None) -> Any:
-    """A `launch.Fold`, or None if the convolution and the norm are to run one after the other."""
-    if named not in (None, "triton") or _KERNEL.refusals(problem, named=named is not None):
-        return None
+def folds(problem: FoldProblem, named: str | None) -> bool:
+    return named in (None, "triton") and not _KERNEL.refusals(problem, named=named is not None)
+
+
+def plan_fold(problem: FoldProblem) -> Any:
+    """A `launch.Fold`."""
     return _KERNEL.build(problem)

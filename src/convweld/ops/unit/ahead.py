@@ -32,10 +32,10 @@ def rehearse_chain(problem: ChainProblem, named: str | None) -> list[tuple[Any, 
         norm = Norm(gamma, beta, mean, variance, counter, layer.batch_statistics, 0.1, 1e-5)
         layers.append(Layer(_blank(layer.weight), _blank(layer.bias), layer.window, norm))
     with listing(describe(problem.x.device)) as rehearsal, torch.no_grad():
-        out, kept = launch.forward(plan, layers, *map(_blank, (problem.x, problem.z, problem.sample_scale)))
+        out, *kept = launch.forward(plan, layers, *map(_blank, (problem.x, problem.z, problem.sample_scale)))
         if problem.differentiable:
             needed = [problem.x.shape[1] > 4] + [True] * (1 + 4 * len(layers))  # images seldom need a gradient
-            gradient = empty_nhwc(out.shape, out.dtype, out.device)  # type: ignore[arg-type]
+            gradient = empty_nhwc(out.shape, out.dtype, out.device)
             launch.backward(plan, layers, kept, gradient, needed, Context())
     return rehearsal.launches
 
@@ -43,7 +43,16 @@ def rehearse_chain(problem: ChainProblem, named: str | None) -> list[tuple[Any, 
 def plan_and_compile(problem: ChainProblem, named: str | None) -> ChainPlan:
     plan = plan_chain(problem, named)
     if plan.main and problem.x.device.type == "cuda" and not torch.cuda.is_current_stream_capturing():
-        kind = (problem._replace(x=problem.x.dtype, z=problem.z and problem.z.dtype, sample_scale=None), named)  # type: ignore[arg-type]
+        layers = tuple(layer._replace(rates=None) for layer in problem.layers)
+        kind = (
+            problem.pattern,
+            layers,
+            problem.x.dtype,
+            problem.z and problem.z.dtype,
+            problem.autocast,
+            problem.differentiable,
+            named,
+        )
         if kind not in _seen:
             _seen.add(kind)
             for bound, leading in rehearse_chain(problem, named):

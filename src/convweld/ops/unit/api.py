@@ -7,10 +7,17 @@ import torch
 from torch import Tensor
 
 from convweld.ops.common.library import tf32_allowed
-from convweld.ops.common.tensors import CHANNELS_LAST, autocast_dtype, is_channels_last, is_plain, is_transformed
-from convweld.ops.unit import launch, reference
+from convweld.ops.common.tensors import (
+    CHANNELS_LAST,
+    autocast_dtype,
+    is_channels_last,
+    is_plain,
+    is_transformed,
+    is_transformed_while_compiling,
+)
+from convweld.ops.unit import reference
 from convweld.ops.unit.ahead import plan_and_compile
-from convweld.ops.unit.autograd import Chain
+from convweld.ops.unit.autograd import Chain, run_forward
 from convweld.ops.unit.chain import Layer, Pattern
 from convweld.ops.unit.plan import ChainPlan
 from convweld.ops.unit.problem import ChainProblem, facts, layer_facts
@@ -38,7 +45,7 @@ def plan_for(
 
 
 def _watcher(context: Context, reason: str) -> reference.Watcher | None:
-    """Records the reference's stages. Its convolutions are PyTorch's, and so also what the vendor back end would run."""
+    """Records the reference's stages. Its convolutions are PyTorch's, as the vendor back end's are."""
 
     def watch(op: str, output: Tensor) -> None:
         backend = "vendor" if op != "batch_norm" and context.backend == "vendor" else "reference"
@@ -54,7 +61,11 @@ def run_chain(
 ) -> Tensor:
     """Run the layers, the shortcut's last, as `Pattern` describes."""
     if torch.compiler.is_compiling():
-        return reference.run(pattern, layers, x, z, sample_scale)
+        if is_transformed_while_compiling() or any(layer.norm.group is not None for layer in layers):
+            return reference.run(pattern, layers, x, z, sample_scale)
+        from convweld.ops.unit.library import run_compiled  # importing it loads Dynamo
+
+        return run_compiled(pattern, layers, x, z, sample_scale)
     context = state.context
     if not (is_plain(x) and (z is None or is_plain(z))) or is_transformed():
         watch = _watcher(context, "a tensor subclass, a number or a function transform needs standard operators")
@@ -72,6 +83,6 @@ def run_chain(
     if differentiable:
         out = _apply_chain((plan, layers, sample_scale, context), *inputs)
     else:
-        out = launch.forward(plan, layers, x, z, sample_scale)[0]
+        out = run_forward(plan, layers, x, z, sample_scale)[0]
     context.note(*plan.calls)
     return out if pattern.channels_last or is_channels_last(x) else out.contiguous()

@@ -1,5 +1,6 @@
 """Running a planned chain, forward and backward."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -22,6 +23,11 @@ class Kept(NamedTuple):
     extra: Tensor | None = None  # the y of a pool's winners; a folded layer's spread
     residual: Tensor | None = None  # if the tail rereads it
     sample_scale: Tensor | None = None
+
+
+def unflatten(fields: Sequence[Any]) -> list[Kept]:
+    size = len(Kept._fields)
+    return [Kept(*fields[start : start + size]) for start in range(0, len(fields), size)]
 
 
 def _up_to_statistics(plan: LayerPlan, layer: Layer, source: Tensor) -> tuple[Any, Any, Tensor, Tensor]:
@@ -57,8 +63,8 @@ def _layer(
 
 def forward(
     plan: ChainPlan, layers: Sequence[Layer], x: Tensor, z: Tensor | None, sample_scale: Tensor | None
-) -> tuple[Tensor, list[Kept]]:
-    """The output, and for a differentiable plan what each layer's backward needs, the shortcut's last."""
+) -> list[Any]:
+    """The output; then, for a differentiable plan, the fields of each layer's `Kept`, the shortcut's last."""
     kept, shortcut = [], []
     if plan.shares_input:
         x = z = nhwc(x, plan.main[0].problem.dtype)  # type: ignore[union-attr]
@@ -77,7 +83,7 @@ def forward(
     elif z is not None and plan.shortcut:
         residual = _layer(plan.shortcut, layers[-1], z)[0]
     out, state = _layer(plan.main[last], layers[last], x, residual, residual_statistics, sample_scale)
-    return out, [*kept, state, *shortcut]
+    return [out, *itertools.chain(*kept, state, *shortcut)] if plan.problem.differentiable else [out]
 
 
 class _Backward:
@@ -120,7 +126,7 @@ class _Backward:
         return at_y, at_residual, None
 
     def through_conv(self, index: int, dy: Tensor, sums: Any, onto: Tensor | None, wanted: bool) -> Any:
-        """The gradient of the layer's input, if wanted. It comes last, so that its end is still in the L2 cache after."""
+        """The gradient of the layer's input, if wanted. It comes last, so that its end stays in the L2 cache."""
         plan, state, layer, at = self.plans[index], self.kept[index], self.layers[index], 2 + 4 * index
         if plan.conv is None:
             return dy
@@ -142,17 +148,16 @@ class _Backward:
 def backward(
     plan: ChainPlan,
     layers: Sequence[Layer],
-    kept: Sequence[Kept],
+    kept: Sequence[Tensor | None],
     gradient: Tensor,
     needed: Sequence[bool],
     context: Context,
 ) -> list[Tensor | None]:
     """The gradients of x, z and each layer's four parameters, which `needed` lists in that order too.
 
-    If the plan shares its input, x's gradient includes z's.
+    The gradient is channels-last and in the output's dtype. If the plan shares its input, x's gradient includes z's.
     """
-    walk, last = _Backward(plan, layers, kept, needed, context), len(plan.main) - 1
-    gradient = nhwc(gradient, plan.main[last].backward.problem.out_dtype)
+    walk, last = _Backward(plan, layers, unflatten(kept), needed, context), len(plan.main) - 1
     dy, at_residual, sums = walk.through_tail(last, gradient, plan.shortcut is not None)
     for index in range(last, -1, -1):
         wanted = needed[0] or any(needed[2 : 2 + 4 * index])
@@ -160,7 +165,6 @@ def backward(
         dx = walk.through_conv(index, dy, sums, onto, wanted)
         if index == 0 or not wanted:
             break
-        del dy  # before the next one is allocated
         dy, _, sums = walk.through_tail(index - 1, dx, False)
     if plan.shortcut:
         at_residual = walk.through_conv(last + 1, at_residual, None, dx if plan.shares_input else None, needed[1])

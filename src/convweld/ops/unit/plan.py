@@ -1,9 +1,12 @@
 """Planning a chain: where each piece of work rides, and on which kernels."""
 
+from collections import defaultdict
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
+from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
 
 from convweld.ops.batch_norm import passes as norm_passes
 from convweld.ops.batch_norm.problem import Activation
@@ -11,12 +14,16 @@ from convweld.ops.common.tensors import FLOATS, compute_dtype
 from convweld.ops.conv import passes as conv_passes
 from convweld.ops.conv.problem import ConvPasses, ConvProblem, is_stem
 from convweld.ops.depthwise import passes as depthwise_passes
-from convweld.ops.fold.passes import plan_fold
+from convweld.ops.fold.passes import folds, plan_fold
 from convweld.ops.fold.problem import FoldProblem
 from convweld.ops.unit.problem import ChainProblem, LayerFacts, Step, check
 from convweld.runtime.context import Call
 from convweld.runtime.device import describe, triton_refusals
 from convweld.runtime.errors import BackendError
+from convweld.runtime.replay import Replay
+
+# The last two stand for plain tensors while torch.compile traces.
+_OWN_TENSORS = (torch.Tensor, torch.nn.Parameter, FakeTensor, FunctionalTensor)
 
 
 class LayerPlan(NamedTuple):
@@ -37,6 +44,8 @@ class ChainPlan:
     shares_input: bool = False  # z is x, and one convolution's data gradient takes the other gradient in
     calls: tuple[Call, ...] = ()
     reason: str = ""  # why the reference runs it
+    # For forward (under None) and for each set of wanted gradients; None if the passes do more than a replay repeats.
+    replays: defaultdict[Any, Replay] | None = None
 
 
 def _unsupported(problem: ChainProblem, steps: list[Step]) -> str | None:
@@ -49,7 +58,7 @@ def _unsupported(problem: ChainProblem, steps: list[Step]) -> str | None:
         return "the scale is not one number a sample"
     for layer in problem.layers:
         tensors = [tensor for tensor in (layer.weight, layer.bias, *layer.norm) if tensor]
-        if any(tensor.kind not in (torch.Tensor, torch.nn.Parameter) for tensor in tensors):
+        if any(tensor.kind not in _OWN_TENSORS for tensor in tensors):
             return "a weight is a tensor subclass"
         if any(tensor.device != problem.x.device for tensor in tensors):
             return "num_batches_tracked is on another device"
@@ -91,16 +100,43 @@ def _sharer(problem: ChainProblem, steps: list[Step]) -> int | None:
     return 0 if same_dtypes and not first.is_depthwise else None
 
 
-def _plan_folded(step: Step, facts: LayerFacts, named: str | None) -> tuple[LayerPlan, list[Call]] | None:
+def _folded(step: Step, facts: LayerFacts, named: str | None) -> Step:
+    """The step with its convolution folded into its norm, where that serves."""
     # Frozen and with no gradient wanted, any convolution's epilogue does as much.
     if step.conv is None or facts.shared or not (facts.batch_statistics or step.norm.differentiable):
-        return None
+        return step
     tail = step.norm.tail
     # With nothing added, the activation is the one that the mask is kept for.
     norm = step.norm if tail.residual else replace(step.norm, tail=tail._replace(act=Activation(), after=tail.act))
-    if (fold := plan_fold(FoldProblem(step.conv, norm, facts.batch_statistics), named)) is None:
-        return None
-    forward, backward = norm_passes.plan_passes(norm, named)
+    return Step(step.conv, norm, True) if folds(FoldProblem(step.conv, norm, facts.batch_statistics), named) else step
+
+
+def decide(problem: ChainProblem, named: str | None) -> list[Step] | str:
+    """Each layer's problems, or why the reference has to run the chain. Sizes may be symbolic: nothing is built."""
+    pattern, device = problem.pattern, describe(problem.x.device)
+    steps = check(problem, device)
+    if named == "triton" and (reasons := triton_refusals(device, named=True)):
+        raise BackendError(f"the triton back end cannot run a unit: {'; '.join(reasons)}")
+    if reason := _unsupported(problem, steps):
+        return reason
+    steps = _connect(problem, steps)
+    for step in steps:
+        if (reason := norm_passes.why_reference(step.norm, named)) is not None:
+            return reason
+    if (sharer := _sharer(problem, steps)) is not None and (conv := steps[sharer].conv):
+        # With nothing after the add, the residual's gradient is the incoming one, which belongs to the caller.
+        overwrites = pattern.shortcut or pattern.after.name != "none"
+        steps[sharer] = steps[sharer]._replace(conv=replace(conv, accumulates=True, overwrites=overwrites))
+    main = len(pattern.acts)
+    return [_folded(step, facts, named) for step, facts in zip(steps[:main], problem.layers, strict=False)] + steps[
+        main:
+    ]
+
+
+def _plan_folded(step: Step, facts: LayerFacts, named: str | None) -> tuple[LayerPlan, list[Call]]:
+    assert step.conv
+    fold = plan_fold(FoldProblem(step.conv, step.norm, facts.batch_statistics))
+    forward, backward = norm_passes.plan_passes(step.norm, named)
     conv = conv_passes.plan_passes(step.conv, "triton")
     forward_calls = [
         conv.forward.call,
@@ -130,24 +166,18 @@ def _plan_layer(step: Step, facts: LayerFacts, named: str | None) -> tuple[Layer
 
 
 def plan_chain(problem: ChainProblem, named: str | None) -> ChainPlan:
-    pattern, device = problem.pattern, describe(problem.x.device)
-    steps = check(problem, device)
-    if named == "triton" and (reasons := triton_refusals(device, named=True)):
-        raise BackendError(f"the triton back end cannot run a unit: {'; '.join(reasons)}")
-    if reason := _unsupported(problem, steps):
-        return ChainPlan(problem, reason=reason)
-    steps = _connect(problem, steps)
-    for step in steps:
-        if (reason := norm_passes.why_reference(step.norm, named)) is not None:
-            return ChainPlan(problem, reason=reason)
-    if (sharer := _sharer(problem, steps)) is not None and (conv := steps[sharer].conv):
-        # With nothing after the add, the residual's gradient is the incoming one, which belongs to the caller.
-        overwrites = pattern.shortcut or pattern.after.name != "none"
-        steps[sharer] = steps[sharer]._replace(conv=replace(conv, accumulates=True, overwrites=overwrites))
+    steps = decide(problem, named)
+    if isinstance(steps, str):
+        return ChainPlan(problem, reason=steps)
     planned = [
-        (index < len(pattern.acts) and _plan_folded(step, facts, named)) or _plan_layer(step, facts, named)
-        for index, (step, facts) in enumerate(zip(steps, problem.layers, strict=True))
+        (_plan_folded if step.folded else _plan_layer)(step, facts, named)
+        for step, facts in zip(steps, problem.layers, strict=True)
     ]
     layers, calls = [layer for layer, _ in planned], tuple(call for _, calls in planned for call in calls)
-    shortcut = layers.pop() if pattern.shortcut else None
-    return ChainPlan(problem, tuple(layers), shortcut, sharer is not None, calls)
+    repeatable = not any(facts.shared for facts in problem.layers) and all(
+        call.backend != "reference" for call in calls
+    )
+    replays: defaultdict[Any, Replay] | None = defaultdict(Replay) if repeatable else None
+    shortcut = layers.pop() if problem.pattern.shortcut else None
+    shares_input = any(step.conv and step.conv.accumulates for step in steps)
+    return ChainPlan(problem, tuple(layers), shortcut, shares_input, calls, replays=replays)

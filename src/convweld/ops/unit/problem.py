@@ -36,6 +36,7 @@ class LayerFacts(NamedTuple):
     cumulative: bool
     promotes: bool
     shared: bool  # between ranks
+    rates: tuple[float | None, float] | None  # momentum and eps, which a replayed pass keeps
 
 
 class ChainProblem(NamedTuple):
@@ -62,16 +63,17 @@ def facts(tensor: Tensor | None) -> Any:
 
 def layer_facts(layers: Sequence[Layer]) -> tuple[LayerFacts, ...]:
     found = []
-    for weight, bias, window, norm in layers:
-        cumulative = norm.momentum is None and norm.counter is not None
-        settings = (norm.batch_statistics, cumulative, norm.promotes, norm.group is not None)
-        found.append(_new(LayerFacts, (facts(weight), facts(bias), window, tuple(map(facts, norm[:5])), *settings)))
+    for weight, bias, window, (gamma, beta, mean, variance, counter, batch, momentum, eps, promotes, group) in layers:
+        norm = (facts(gamma), facts(beta), facts(mean), facts(variance), facts(counter))
+        settings = (batch, momentum is None and counter is not None, promotes, group is not None, (momentum, eps))
+        found.append(_new(LayerFacts, (facts(weight), facts(bias), window, norm, *settings)))
     return tuple(found)
 
 
 class Step(NamedTuple):
     conv: ConvProblem | None
     norm: NormProblem
+    folded: bool = False  # the convolution's output is never stored
 
 
 class _Map(NamedTuple):
@@ -109,7 +111,7 @@ def _check_conv(problem: ChainProblem, device: Device, layer: LayerFacts, source
         raise InputError(f"convolution: expected a positive stride and dilation and no negative padding, got {window}")
     strides = _gradient_strides(weight)
     conv = ConvProblem(
-        device, dtype, shape, tuple(weight.shape), weight.dtype, strides, window.stride, padding, window.dilation,  # type: ignore[arg-type]
+        device, dtype, shape, tuple(weight.shape), weight.dtype, strides, window.stride, padding, window.dilation,
         window.groups, tf32=problem.tf32 and dtype == torch.float32, moments=layer.batch_statistics,
     )  # fmt: skip
     if min(*conv.output[2:], *shape[2:]) < 1:
@@ -145,7 +147,7 @@ def _check_layer(problem: ChainProblem, device: Device, layer: LayerFacts, sourc
     y = _Map(source.name, conv.output, conv.dtype) if conv else source
     _check_norm(layer, y)
     out_dtype = torch.promote_types(y.dtype, layer.norm[0].dtype) if layer.promotes and layer.norm[0] else y.dtype
-    norm = NormProblem(device, y.dtype, tuple(y.shape), out_dtype, tail, layer.cumulative, problem.differentiable)  # type: ignore[arg-type]
+    norm = NormProblem(device, y.dtype, tuple(y.shape), out_dtype, tail, layer.cumulative, problem.differentiable)
     if tail.pool and min(norm.output[2:]) < 1:
         raise InputError(f"{source.name}: a map of shape {norm.shape} is too small for a pool of size {tail.pool.size}")
     return Step(conv, norm)

@@ -9,7 +9,6 @@ SCALE = tl.constexpr(1)  # γ / deviation
 SHIFT = tl.constexpr(2)  # β
 INVERSE_DEVIATION = tl.constexpr(3)
 COUNT = tl.constexpr(4)
-STATISTICS = 5
 
 
 @triton.jit

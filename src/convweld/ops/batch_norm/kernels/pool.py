@@ -38,7 +38,7 @@ def norm_pool(
     BLOCK_CHANNELS: tl.constexpr,
 ) -> None:
     # Reads y (overlapping windows meet in the caches) and writes the pooled map. For backward it also writes which tap
-    # won, a byte, and that tap's y, from which the gradient's sums come at the pooled size. A tile of outputs a program.
+    # won, a byte, and that tap's y, from which the gradient's sums come at the pooled size. One tile a program.
     channels = aligned(channels, ALIGN)
     part, channel = program_tile(channels, BLOCK_CHANNELS)
     row = part * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)[:, None]

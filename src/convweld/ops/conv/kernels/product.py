@@ -29,6 +29,14 @@ def _step(pixels: tl.tensor, w: tl.tensor, total: tl.tensor, TRANSPOSED: tl.cons
 
 
 @triton.jit
+def _output_tile(
+    map_ptr: tl.tensor, row: tl.tensor, rows: tl.tensor, column: tl.tensor, filters: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    inside = (row < rows)[:, None] & (column < filters)[None, :]
+    return map_ptr + (row[:, None].to(tl.int64) * filters + column[None, :]), inside
+
+
+@triton.jit
 def _scale_and_shift(statistics_ptr: tl.tensor, column: tl.tensor, filters: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """The norm as one multiply-add, which saves registers and costs no more than the product's own rounding."""
     mean, scale, shift = load_norm(statistics_ptr, column[None, :], filters)
@@ -39,7 +47,7 @@ def _scale_and_shift(statistics_ptr: tl.tensor, column: tl.tensor, filters: tl.t
 def _store_mask(
     mask_ptr: tl.tensor, flat: tl.tensor, row: tl.tensor, rows: tl.tensor, first: tl.tensor, filters: tl.tensor
 ) -> None:
-    """A byte's channels lie in four threads of the accumulator, so one small product packs them faster than shuffles."""
+    """A byte's channels lie in four threads of the accumulator, and a small product packs them with no shuffles."""
     column, byte = tl.arange(0, flat.shape[1])[:, None], tl.arange(0, 16)[None, :]
     values = tl.where(column // 8 == byte, 1 << (column % 8), 0).to(tl.float16)
     packed = tl.dot(tl.where(flat, 1.0, 0.0).to(tl.float16), values)
@@ -99,15 +107,13 @@ def conv_forward(
     m2 = tl.zeros((BLOCK_COLUMNS,), tl.float32)
     # Without moments there is one tile a program. Saying so frees the registers that a loop would hold.
     LOOPS: tl.constexpr = moments_ptr is not None
-    for turn in tl.range(
-        part if LOOPS else 0, tl.cdiv(rows, BLOCK_ROWS) if LOOPS else 1, parts if LOOPS else 1, flatten=FLATTENED
-    ):
-        start = (turn if LOOPS else part) * BLOCK_ROWS
+    begin, end, stride = (part * BLOCK_ROWS, rows, parts * BLOCK_ROWS) if LOOPS else (0, 1, 1)
+    for turn in tl.range(begin, end, stride, flatten=FLATTENED):
+        start = turn if LOOPS else part * BLOCK_ROWS
         row = start + tl.arange(0, BLOCK_ROWS)
-        inside = (row < rows)[:, None] & (column < filters)[None, :]
-        offset = row[:, None].to(tl.int64) * filters + column[None, :]
         if residual_ptr is not None:  # first, so that it arrives during the product
-            residual = tl.load(residual_ptr + offset, mask=inside, other=0.0)
+            at, inside = _output_tile(residual_ptr, row, rows, column, filters)
+            residual = tl.load(at, mask=inside, other=0.0)
         corner = row
         if GATHERED:
             sample, top, left = locate(row, out_height, out_width, by_height, by_width)
@@ -141,7 +147,8 @@ def conv_forward(
                 _store_mask(mask_ptr, is_flat(total, AFTER), row, rows, first_column, filters)
             total = activate(total, AFTER)
         y = narrow(total, y_ptr.dtype.element_ty)
-        tl.store(y_ptr + offset, y, mask=inside)
+        at, inside = _output_tile(y_ptr, row, rows, column, filters)
+        tl.store(at, y, mask=inside)
         if moments_ptr is not None:  # of y as stored; rows past the end are zero
             tile_count = tl.minimum(rows - start, BLOCK_ROWS).to(tl.float32)
             tile_mean = tl.sum(y.to(tl.float32), 0) / tile_count

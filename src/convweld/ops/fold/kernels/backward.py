@@ -1,7 +1,10 @@
-"""The gradients, from the masked gradient g (M×K) and gᵀX. With a = γ·r for r = 1 / deviation, and b = a·r·dγ / M:
+"""The gradients, from the masked gradient g (M×K) and gᵀX. With a = γ·r for r = 1 / deviation, and b = −r·dγ / M:
 
-G  = gᵀX − dβ μᵀ        dγ = r · rowsum(G ⊙ W)        dW = diag(a) G − M diag(b) W Σ
-dX = g A + X Q + c      A = diag(a) W      Q = −Wᵀ diag(b) W      c = −(dβ / M)ᵀ A − μᵀ Q
+G  = gᵀX − dβ μᵀ        dγ = r · rowsum(G ⊙ W)        dW = diag(a) (G + M diag(b) W Σ)
+dX = g A + X Q + c      A = diag(a) W      Q = Wᵀ diag(b) A      c = −(dβ / M)ᵀ A − μᵀ Q
+
+The three terms of dX cancel in the sums that the layer before takes over all pixels, so a rounding that they do not
+share grows with M there. Hence Q and c are made from A as rounded, and Q is kept as two 16-bit matrices.
 """
 
 import triton
@@ -42,8 +45,8 @@ def fold_weight_gradient(
     BLOCK_PARTS: tl.constexpr,
     BLOCK_CHANNELS: tl.constexpr,
 ) -> None:
-    # One filter a program, out of the L2 cache: adds up the parts of gᵀX and of dβ, and writes the parameters' gradients,
-    # a row of A, and the terms −b and −dβ / M. Frozen statistics have no spread, and need no terms.
+    # One filter a program, out of the L2 cache: adds up the parts of gᵀX and of dβ, and writes the parameters'
+    # gradients, a row of A, and the terms b and −dβ / M. Frozen statistics have no spread, and need no terms.
     channels = aligned(channels, ALIGN)
     filter, channel = tl.program_id(0), tl.arange(0, BLOCK_CHANNELS)
     inside, offset = channel < channels, filter * channels + channel
@@ -67,8 +70,8 @@ def fold_weight_gradient(
     else:
         product -= beta_gradient * tl.load(spread_ptr + filters * channels + channel, mask=inside, other=0.0)
         gamma_gradient = inverse_deviation * tl.sum(product * w)
-        slope = -scale * inverse_deviation * gamma_gradient / rows
-        dw = scale * product + slope * tl.load(spread_ptr + offset, mask=inside, other=0.0)
+        slope = -inverse_deviation * gamma_gradient / rows
+        dw = scale * (product + slope * tl.load(spread_ptr + offset, mask=inside, other=0.0))
         tl.store(terms_ptr + filter, slope)
         tl.store(terms_ptr + filters + filter, -beta_gradient / rows)
         _store_one(conv_bias_gradient_ptr, filter, tl.zeros_like(scale))
@@ -94,8 +97,7 @@ def fold_correction(
     BLOCK_CHANNELS: tl.constexpr,
     BLOCK_COLUMNS: tl.constexpr,
 ) -> None:
-    # A few columns of Q a program, out of the L2 cache. Q goes under A in the matrix, and c after the terms. c is made
-    # from A and Q as rounded, so that their rounding cancels and adds no constant to dX.
+    # A few columns of Q a program, out of the L2 cache. Its two halves go under A in the matrix, and c after the terms.
     channels = aligned(channels, ALIGN)
     channel = tl.arange(0, BLOCK_CHANNELS)
     column = tl.program_id(0) * BLOCK_COLUMNS + tl.arange(0, BLOCK_COLUMNS)[None, :]
@@ -109,45 +111,24 @@ def fold_correction(
             mask=(filter < filters) & (channel < channels)[None, :],
             other=0.0,
         )
-        sloped = tl.load(w_ptr + filter * channels + column, mask=inside, other=0.0).to(tl.float32)
-        sloped *= tl.load(terms_ptr + filter, mask=filter < filters, other=0.0)
-        if w.dtype == tl.bfloat16:  # it has float32's range, and two of its numbers hold more digits than Q keeps
+        scaled = tl.load(matrix_ptr + filter * channels + column, mask=inside, other=0.0).to(tl.float32)
+        sloped = scaled * tl.load(terms_ptr + filter, mask=filter < filters, other=0.0)
+        if w.dtype == tl.bfloat16:  # it has float32's range, and two of its numbers hold as many digits as Q keeps
             high = narrow(sloped, tl.bfloat16)
             total = dot(tl.trans(w), high, total, False)
             total = dot(tl.trans(w), narrow(sloped - high.to(tl.float32), tl.bfloat16), total, False)
         else:
             total = dot(tl.trans(w).to(tl.float32), sloped, total, TF32)
-        scaled = tl.load(matrix_ptr + filter * channels + column, mask=inside, other=0.0).to(tl.float32)
         constants += scaled * tl.load(terms_ptr + filters + filter, mask=filter < filters, other=0.0)
-    rounded = narrow(total, matrix_ptr.dtype.element_ty)
+    upper = narrow(total, matrix_ptr.dtype.element_ty)
+    lower = narrow(total - upper.to(tl.float32), matrix_ptr.dtype.element_ty)
     inside = (channel < channels)[:, None] & (column < channels)
-    tl.store(matrix_ptr + (filters + channel[:, None]) * channels + column, rounded, mask=inside)
+    tl.store(matrix_ptr + (filters + channel[:, None]) * channels + column, upper, mask=inside)
+    tl.store(matrix_ptr + (filters + channels + channel[:, None]) * channels + column, lower, mask=inside)
+    rounded = upper.to(tl.float32) + lower.to(tl.float32)
     mean = tl.load(spread_ptr + filters * channels + channel, mask=channel < channels, other=0.0)
-    constant = tl.sum(constants, 0, keep_dims=True) - tl.sum(mean[:, None] * rounded.to(tl.float32), 0, keep_dims=True)
+    constant = tl.sum(constants, 0, keep_dims=True) - tl.sum(mean[:, None] * rounded, 0, keep_dims=True)
     tl.store(terms_ptr + 2 * filters + column, constant, mask=column < channels)
-
-
-@triton.jit
-def _add_product(
-    total: tl.tensor,
-    left_ptr: tl.tensor,
-    matrix_ptr: tl.tensor,
-    row: tl.tensor,
-    rows: tl.tensor,
-    column: tl.tensor,
-    channels: tl.tensor,
-    depth: tl.tensor,
-    BLOCK_DEPTH: tl.constexpr,
-) -> tl.tensor:
-    lane = tl.arange(0, BLOCK_DEPTH)
-    left_ptr += row.to(tl.int64) * depth + lane[None, :]
-    matrix_ptr += lane[:, None] * channels + column
-    for first in range(0, depth, BLOCK_DEPTH):
-        deep = lane < depth - first
-        left = tl.load(left_ptr + first, mask=(row < rows) & deep[None, :], other=0.0)
-        right = tl.load(matrix_ptr + first * channels, mask=deep[:, None] & (column < channels), other=0.0)
-        total = dot(left, right, total, False)
-    return total
 
 
 @kernel
@@ -161,22 +142,31 @@ def fold_data_gradient(
     rows: tl.int32,
     channels: tl.int32,
     filters: tl.int32,
-    ALIGN_IN: tl.constexpr,
-    ALIGN_OUT: tl.constexpr,
+    ALIGN: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
     BLOCK_COLUMNS: tl.constexpr,
     BLOCK_DEPTH: tl.constexpr,
 ) -> None:
-    # Reads g and X and writes dX, once each: one product over K + C, a tile a program.
-    channels, filters = aligned(channels, ALIGN_IN), aligned(filters, ALIGN_OUT)
+    # Reads g and X and writes dX, once each: one product over K + 2C, a tile a program.
+    channels, filters = aligned(channels, ALIGN), aligned(filters, ALIGN)
     column_tiles = tl.cdiv(channels, BLOCK_COLUMNS)
     row = tl.program_id(0) // column_tiles * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)[:, None]
     column = tl.program_id(0) % column_tiles * BLOCK_COLUMNS + tl.arange(0, BLOCK_COLUMNS)[None, :]
     total = tl.zeros((BLOCK_ROWS, BLOCK_COLUMNS), tl.float32)
-    total = _add_product(total, g_ptr, matrix_ptr, row, rows, column, channels, filters, BLOCK_DEPTH)
+    lane = tl.arange(0, BLOCK_DEPTH)
+    # One pipelined loop: over g's channels, then over X's once for each half of Q.
+    g_steps, x_steps = tl.cdiv(filters, BLOCK_DEPTH), 0 if terms_ptr is None else tl.cdiv(channels, BLOCK_DEPTH)
+    for step in range(g_steps + 2 * x_steps):
+        in_g, later = step < g_steps, step - g_steps
+        first = tl.where(in_g, step, later // 2) * BLOCK_DEPTH
+        depth = aligned(tl.where(in_g, filters, channels), ALIGN)
+        left_ptr = tl.where(in_g, g_ptr, x_ptr) + row.to(tl.int64) * depth + first + lane[None, :]
+        right_row = tl.where(in_g, 0, filters + later % 2 * channels) + first + lane[:, None]
+        deep = lane < depth - first
+        left = tl.load(left_ptr, mask=(row < rows) & deep[None, :], other=0.0)
+        right = tl.load(matrix_ptr + right_row * channels + column, mask=deep[:, None] & (column < channels), other=0.0)
+        total = dot(left, right, total, False)
     if terms_ptr is not None:
-        correction_ptr = matrix_ptr + filters * channels
-        total = _add_product(total, x_ptr, correction_ptr, row, rows, column, channels, channels, BLOCK_DEPTH)
         total += tl.load(terms_ptr + 2 * filters + column, mask=column < channels, other=0.0)
     inside, offset = (row < rows) & (column < channels), row.to(tl.int64) * channels + column
     if onto_ptr is not None:

@@ -109,7 +109,7 @@ def fold_moments(
     BLOCK: tl.constexpr,
 ) -> None:
     # A K×C×C product in full float32, out of the L2 cache. Writes the `spread` for backward: K rows of M·W Σ, then μ.
-    # Each tile of columns adds one part to the moments: all have their share of M2, and the first has the count and mean.
+    # Each tile of columns adds one part to the moments: its share of M2, and for the first the count and mean.
     channels = aligned(channels, ALIGN)
     filter = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
