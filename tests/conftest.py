@@ -1,5 +1,6 @@
 import gc
 import os
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -20,14 +21,14 @@ def pytest_collection_modifyitems(items):
 
 
 @pytest.fixture(autouse=True)
-def one_full_size_test_at_a_time(request, tmp_path_factory):
-    if "full_size" not in request.keywords:
+def shared_gpu_memory(request, tmp_path_factory):
+    """Workers share one GPU: the largest tests take turns, and every large one gives its memory back."""
+    takes_turns = "full_size" in request.keywords
+    with FileLock(tmp_path_factory.getbasetemp().parent / "full_size.lock") if takes_turns else nullcontext():
         yield
-        return
-    with FileLock(tmp_path_factory.getbasetemp().parent / "full_size.lock"):
-        yield
-        gc.collect()
-        torch.cuda.empty_cache()
+        if "gpu" in request.keywords:
+            gc.collect()
+            torch.cuda.empty_cache()
 
 
 @pytest.fixture(autouse=True)

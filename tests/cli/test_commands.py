@@ -1,3 +1,4 @@
+import importlib
 import json
 import re
 import sys
@@ -95,19 +96,18 @@ def test_a_missing_extra_is_named(convweld, monkeypatch, line, module, package):
 
 
 def test_info(convweld, monkeypatch):
-    monkeypatch.setenv("CONVWELD_CACHE_DIR", "plans")
+    monkeypatch.setenv("TRITON_CACHE_DIR", "kernels")
     shown = convweld("info").out
-    assert cw.__version__ in shown and torch.__version__ in shown and re.search("Cache folder +plans", shown)
+    assert cw.__version__ in shown and torch.__version__ in shown and re.search("Kernel cache +kernels", shown)
     assert re.search("triton +serves .*batch_norm" if GPU else "triton +unavailable", shown)
     assert re.search("reference +serves .*batch_norm", shown)
 
 
-def test_info_without_triton_or_platformdirs(convweld, monkeypatch):
-    monkeypatch.delenv("CONVWELD_CACHE_DIR", raising=False)
-    monkeypatch.setitem(sys.modules, "platformdirs", None)
+def test_info_without_triton(convweld, monkeypatch):
     monkeypatch.setattr(device, "has_triton", lambda: False)
+    monkeypatch.setattr(importlib.import_module("convweld.cli.info"), "has_triton", lambda: False)
     shown = convweld("info").out
-    assert "unavailable: Triton is not installed" in shown and re.search("Cache folder +unknown", shown)
+    assert "unavailable: Triton is not installed" in shown and re.search("Kernel cache +none", shown)
 
 
 def test_explain(convweld):

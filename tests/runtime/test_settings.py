@@ -17,15 +17,3 @@ def test_the_interpreter_switch(monkeypatch, value, expected):
     with monkeypatch.context() as patch:
         patch.setenv("TRITON_INTERPRET", value)
         assert settings.interpreting() is expected
-
-
-def test_the_cache_folder_is_the_users_choice_and_is_not_created(monkeypatch, tmp_path):
-    monkeypatch.setenv("CONVWELD_CACHE_DIR", str(tmp_path / "plans"))
-    assert settings.cache_folder() == tmp_path / "plans"
-    assert not settings.cache_folder().exists()
-
-
-def test_the_default_cache_folder_is_the_platforms(monkeypatch):
-    platformdirs = pytest.importorskip("platformdirs")
-    monkeypatch.setenv("CONVWELD_CACHE_DIR", "")
-    assert settings.cache_folder() == platformdirs.user_cache_path("convweld")

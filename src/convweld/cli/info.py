@@ -7,13 +7,13 @@ import typer
 
 from convweld import __version__
 from convweld.bench import results, sides
-from convweld.runtime import settings
+from convweld.runtime import plans, settings
 from convweld.runtime.device import Device, describe, has_triton, triton_refusals
 from convweld.runtime.registry import registry
 
 
 def info() -> None:
-    """Show versions, the device, the back ends that can run on it, and the cache folder."""
+    """Show versions, the device, the back ends that can run on it, and the caches."""
     found, device = results.environment(), describe(sides.default_device())
     lines = {
         "convweld": __version__,
@@ -25,7 +25,8 @@ def info() -> None:
         "Back end triton": _backend("triton", triton_refusals(device, named=False)),
         "Back end vendor": _backend("vendor", [] if device.is_gpu else ["there is no GPU"]),
         "Back end reference": _backend("reference", []),
-        "Cache folder": _cache_folder(),
+        "Kernel cache": _kernel_cache(),
+        "Plan cache": f"in memory, up to {plans.cache.info().capacity} plans",
     }
     for name, value in lines.items():
         typer.echo(f"{name:<20}{value}")
@@ -47,8 +48,9 @@ def _backend(name: str, refusals: list[str]) -> str:
     return f"serves {served}" + (f"; CONVWELD_DISABLE_VENDOR turns it off for {', '.join(off)}" if off else "")
 
 
-def _cache_folder() -> str:
-    try:
-        return str(settings.cache_folder())
-    except ImportError:
-        return "unknown: install platformdirs, or set CONVWELD_CACHE_DIR"
+def _kernel_cache() -> str:
+    if not has_triton():
+        return "none without Triton"
+    import triton
+
+    return str(triton.knobs.cache.dir)

@@ -13,6 +13,7 @@ import triton.language as tl
 
 from convweld.runtime import rehearsal
 from convweld.runtime.device import Device
+from convweld.runtime.disk import place_triton_cache
 from convweld.runtime.replay import watchers
 
 _COMPILER_OPTIONS = ("num_warps", "num_stages", "maxnreg")
@@ -76,6 +77,7 @@ class Launch:
             with numpy.errstate(all="ignore"):
                 self.kernel[self.grid](*leading, **self.arguments)
         else:
+            place_triton_cache()
             if _compiling and (ahead := _compiling.get(self._variant(leading))):
                 wait([ahead])
             with torch.cuda.device(self._index):
@@ -103,6 +105,7 @@ class Launch:
                 # Loading the kernel builds its C launcher, which takes Triton 3.6 as long again.
                 self.kernel.warmup(*leading, grid=self.grid, **self.arguments).run  # noqa: B018
 
+        place_triton_cache()
         variant = self._variant(leading)
         if variant not in _compiling:
             _compiling[variant] = ahead = _compilers(os.getpid()).submit(work)

@@ -1,7 +1,6 @@
 """Every environment variable that convweld reads."""
 
 import os
-from pathlib import Path
 
 # os.environ.get encodes its key at each call, which is too slow for a value that every plan key holds.
 _raw_environment = getattr(os.environ, "_data", os.environ)
@@ -22,12 +21,3 @@ def vendor_disabled(op: str) -> bool:
 def interpreting() -> bool:
     """Whether Triton runs kernels on the CPU. Triton reads this once, when it is imported."""
     return os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "true", "on", "yes", "y")
-
-
-def cache_folder() -> Path:
-    """Where tuned plans are kept: CONVWELD_CACHE_DIR, else the platform's cache folder."""
-    if folder := os.environ.get("CONVWELD_CACHE_DIR"):
-        return Path(folder)
-    from platformdirs import user_cache_path
-
-    return user_cache_path("convweld")

@@ -37,9 +37,13 @@ def refusals(problem: ConvProblem) -> list[str]:
         reasons.append("dilated convolution")
     seen = geometry(problem)
     batch, filters, out_height, out_width = problem.output
-    pixels = batch * max((seen.height + problem.stride[0]) * (seen.width + problem.stride[1]), out_height * out_width)
-    window = seen.taps[0] * max(seen.width * seen.pixel, out_width * filters)
-    if max(pixels, window, filters * math.prod(seen.taps) * seen.depth) > _INDEX_LIMIT:
+    counts = (
+        batch * (seen.height + problem.stride[0]) * (seen.width + problem.stride[1]),
+        batch * out_height * out_width,
+        seen.taps[0] * (seen.width * seen.pixel + out_width * filters),
+        filters * math.prod(seen.taps) * seen.depth,
+    )
+    if any(count > _INDEX_LIMIT for count in counts):
         reasons.append("too many pixels or weights for 32-bit indices")
     return reasons
 

@@ -114,7 +114,7 @@ def _check_conv(problem: ChainProblem, device: Device, layer: LayerFacts, source
         device, dtype, shape, tuple(weight.shape), weight.dtype, strides, window.stride, padding, window.dilation,
         window.groups, tf32=problem.tf32 and dtype == torch.float32, moments=layer.batch_statistics,
     )  # fmt: skip
-    if min(*conv.output[2:], *shape[2:]) < 1:
+    if any(side < 1 for side in (*conv.output[2:], *shape[2:])):
         raise InputError(f"{source.name}: shape {shape} is too small for a {conv.weight[2]}×{conv.weight[3]} kernel")
     return conv
 
@@ -148,7 +148,7 @@ def _check_layer(problem: ChainProblem, device: Device, layer: LayerFacts, sourc
     _check_norm(layer, y)
     out_dtype = torch.promote_types(y.dtype, layer.norm[0].dtype) if layer.promotes and layer.norm[0] else y.dtype
     norm = NormProblem(device, y.dtype, tuple(y.shape), out_dtype, tail, layer.cumulative, problem.differentiable)
-    if tail.pool and min(norm.output[2:]) < 1:
+    if tail.pool and any(side < 1 for side in norm.output[2:]):
         raise InputError(f"{source.name}: a map of shape {norm.shape} is too small for a pool of size {tail.pool.size}")
     return Step(conv, norm)
 
