@@ -32,6 +32,11 @@ def shared_gpu_memory(request, tmp_path_factory):
 
 
 @pytest.fixture(autouse=True)
+def no_tuned_plans(monkeypatch, tmp_path):
+    monkeypatch.setenv("CONVWELD_CACHE_DIR", str(tmp_path / "cache"))
+
+
+@pytest.fixture(autouse=True)
 def repeatable(monkeypatch):
     """Seed each test, keep float32 exact, and fill fresh buffers with NaN so that an unwritten element shows."""
     torch.manual_seed(0)

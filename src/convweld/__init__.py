@@ -1,7 +1,7 @@
 """Faster ConvNet training in PyTorch: `convweld.fuse(model)`."""
 
 from convweld import nn
-from convweld.fusion.api import explain, fuse, unfuse
+from convweld.fusion.api import explain, fuse, tune, unfuse
 from convweld.ops.depthwise.api import depthwise_conv1d, depthwise_conv2d
 from convweld.ops.softmax.api import log_softmax, logsumexp, softmax
 from convweld.runtime.context import backend, record
@@ -18,5 +18,6 @@ __all__ = [
     "nn",
     "record",
     "softmax",
+    "tune",
     "unfuse",
 ]

@@ -8,9 +8,9 @@ import pytest
 import torch
 
 import convweld as cw
-from convweld.bench import results, sides
+from convweld.bench import results, sides, zoo
 from convweld.cli import main
-from convweld.runtime import device
+from convweld.runtime import device, tuned
 
 GPU = torch.cuda.is_available()
 without_gpu = pytest.mark.skipif(GPU, reason="describes a machine with no GPU")
@@ -158,3 +158,16 @@ def test_an_op_suite_is_run_saved_and_shown(convweld, monkeypatch, name):
     monkeypatch.setitem(sys.modules, f"convweld.bench.{name}", suite)
     shown = convweld(f"bench {name} --quick --out results.json").out
     assert shown == f"convweld bench {name} --quick: [{{'quick': True}}]\n" == convweld("bench table results.json").out
+
+
+def test_tune_then_list_and_clear(convweld, monkeypatch):
+    layers = torch.nn.Conv2d(3, 8, 3, bias=False), torch.nn.BatchNorm2d(8)
+    monkeypatch.setattr(zoo, "create", lambda name: torch.nn.Sequential(*layers))
+    assert convweld("cache").out.startswith("Tuned plans: 0 in")
+    with cw.backend("triton"):
+        assert "Tuned 1 of 1 passes" in convweld("tune tiny --batch 1 --size 6 --dtype float16 --inference").out
+    (tuned.folder() / "stray.json").write_text("{")
+    shown = convweld("cache list")
+    assert "conv forward, 3→8, 3×3 at stride 1×1, about 16 pixels, float16" in shown.out and "ignored: 1" in shown.err
+    assert re.search("Tuned plans +1 in", convweld("info").out)
+    assert "Removed 2" in convweld("cache clear").out and "0 in" in convweld("cache").out

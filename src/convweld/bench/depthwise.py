@@ -9,6 +9,7 @@ from torch.nn import functional
 
 from convweld.bench import results, timing
 from convweld.ops.depthwise.api import depthwise_conv2d
+from convweld.runtime.clock import device_time
 from convweld.runtime.context import record
 
 LAYOUTS = {"channels_last": torch.channels_last, "nchw": torch.contiguous_format}
@@ -88,7 +89,7 @@ def step(convolve: Callable[..., Tensor], case: Case, x: Tensor, weight: Tensor,
 def _time(convolve: Callable[..., Tensor], case: Case, tensors: tuple[Tensor, Tensor, Tensor]) -> float:
     step(convolve, case, *tensors)
     torch.cuda._sleep(20_000_000)  # a head start for the host, whose share of a step through autograd is long
-    return round(timing.device_time(lambda: step(convolve, case, *tensors), repeats=11), 1)
+    return round(device_time(lambda: step(convolve, case, *tensors), repeats=11), 1)
 
 
 def _measure(case: Case) -> dict[str, Any]:

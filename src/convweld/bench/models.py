@@ -16,6 +16,7 @@ from convweld.bench.sides import OURS, PEERS
 from convweld.bench.step import Case, Outcome, Step, initial_model, random_batch
 from convweld.fusion.api import explain
 from convweld.runtime.context import record
+from convweld.runtime.replay import RUNS_BEFORE_WATCHING
 
 _ROUNDS = 5
 _TITLES = {OURS: "convweld", "eager": "Eager", "compile": "torch.compile"}
@@ -152,7 +153,9 @@ def _measure_graph(step: Step, baseline: _Baseline, entry: Entry, seconds: float
 
 
 def _time(run: Callable[[], object], seconds: float, after_warm_up: Callable[[], None] = lambda: None) -> float:
-    """Milliseconds a call. The one call that warms up also tells how many will fill the time."""
+    """Milliseconds a call. The last call that warms up also tells how many will fill the time."""
+    for _ in range(RUNS_BEFORE_WATCHING if torch.cuda.is_available() else 0):
+        run()
     calls = max(1, round(seconds / _ROUNDS / timing.seconds(run)))
     after_warm_up()
     return timing.wall_time(run, calls, _ROUNDS) / 1e3

@@ -6,24 +6,7 @@ from collections.abc import Callable
 
 import torch
 
-_FLUSH_BYTES = 256 * 1024 * 1024
-
-
-def device_time(run: Callable[[], object], repeats: int = 15) -> float:
-    """GPU time of `run` with a cold L2 cache. The GPU is busy while the host queues it, so host time is left out."""
-    flush = torch.empty(_FLUSH_BYTES, dtype=torch.uint8, device="cuda")
-    run()
-    events = []
-    for _ in range(repeats):
-        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-        torch.cuda._sleep(1_000_000)
-        flush.sum(dtype=torch.uint8)  # a read, since a fill would leave dirty lines for `run` to write back
-        start.record()
-        run()
-        end.record()
-        events.append((start, end))
-    torch.cuda.synchronize()
-    return statistics.median(start.elapsed_time(end) for start, end in events) * 1e3
+from convweld.runtime.clock import FLUSH_BYTES, device_time
 
 
 def wall_time(run: Callable[[], object], calls: int, rounds: int = 5) -> float:
@@ -56,6 +39,6 @@ def synchronize() -> None:
 
 def copy_bandwidth() -> float:
     """Bytes read plus written per microsecond by a large device-to-device copy: a memory-bound kernel's ceiling."""
-    source = torch.randn(_FLUSH_BYTES, device="cuda")
+    source = torch.randn(FLUSH_BYTES, device="cuda")
     target = torch.empty_like(source)
     return 2 * source.nbytes / device_time(lambda: target.copy_(source))

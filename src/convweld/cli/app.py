@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import typer
 
 from convweld.bench.errors import SetupError
-from convweld.cli import bench, demo, explain, info
+from convweld.cli import bench, demo, explain, info, tune
 from convweld.cli.common import note
 
 app = typer.Typer(
@@ -19,6 +19,8 @@ app = typer.Typer(
 app.command()(demo.demo)
 app.command()(explain.explain)
 app.command()(info.info)
+app.command()(tune.tune)
+app.add_typer(tune.cache, name="cache")
 app.add_typer(bench.app, name="bench")
 
 

@@ -12,7 +12,7 @@ from convweld.bench import models as suite
 from convweld.bench import results, sides, tables
 from convweld.bench.errors import SetupError, summary
 from convweld.bench.step import Case
-from convweld.cli.common import MODEL_HELP, Dtype, default_dtype, no_speed_up, note
+from convweld.cli.common import DTYPE_HELP, MODEL_HELP, Dtype, default_dtype, no_speed_up, note
 
 app = typer.Typer(help="Time convweld beside eager PyTorch and torch.compile. With no command, runs models.")
 
@@ -28,7 +28,7 @@ def models(
     ] = None,
     batch: Annotated[int | None, typer.Option(min=1, help="Default: 256; without a GPU, 8.")] = None,
     size: Annotated[int | None, typer.Option(min=1, help="Image side. Default: 224; without a GPU, 64.")] = None,
-    dtype: Annotated[Dtype | None, typer.Option(help="Default: bfloat16 autocast on a GPU, else float32.")] = None,
+    dtype: Annotated[Dtype | None, typer.Option(help=DTYPE_HELP)] = None,
     peers: Annotated[
         str | None,
         typer.Option(help="eager, compile, both with a comma, or none. Default: both; without a GPU, eager."),

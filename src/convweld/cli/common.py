@@ -1,13 +1,20 @@
 """What several commands share."""
 
+import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
 from enum import StrEnum
 
 import torch
 import typer
+from torch import Tensor, nn
 
+from convweld.bench import sides, zoo
+from convweld.bench.errors import running_stock
 from convweld.runtime.device import describe, triton_refusals
 
 MODEL_HELP = "A torchvision classifier, such as resnet50, or timm/NAME. Its weights are random."
+DTYPE_HELP = "Default: bfloat16 autocast on a GPU, else float32."
 
 
 class Dtype(StrEnum):
@@ -24,6 +31,18 @@ def note(line: str) -> None:
 def default_dtype(device: torch.device) -> Dtype:
     native = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
     return Dtype.bfloat16 if native else Dtype.float32
+
+
+@contextmanager
+def example(model: str, batch: int, size: int, dtype: Dtype | None) -> Iterator[tuple[nn.Module, Tensor]]:
+    """A model in training mode and images that suit it, under autocast."""
+    device, shape = sides.default_device(), (batch, 3, size, size)
+    network = zoo.create(model).to(device)
+    with sides.autocast(device, getattr(torch, dtype or default_dtype(device))):
+        with running_stock(model, shape), torch.no_grad():
+            images = torch.randn(shape, device=device)
+            copy.deepcopy(network)(images)
+        yield network, images
 
 
 def no_speed_up(device: torch.device) -> str | None:

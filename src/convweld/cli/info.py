@@ -7,6 +7,7 @@ import typer
 
 from convweld import __version__
 from convweld.bench import results, sides
+from convweld.cli.tune import stored_plans
 from convweld.runtime import plans, settings
 from convweld.runtime.device import Device, describe, has_triton, triton_refusals
 from convweld.runtime.registry import registry
@@ -26,6 +27,7 @@ def info() -> None:
         "Back end vendor": _backend("vendor", [] if device.is_gpu else ["there is no GPU"]),
         "Back end reference": _backend("reference", []),
         "Kernel cache": _kernel_cache(),
+        "Tuned plans": stored_plans(),
         "Plan cache": f"in memory, up to {plans.cache.info().capacity} plans",
     }
     for name, value in lines.items():

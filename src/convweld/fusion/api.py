@@ -1,6 +1,7 @@
-"""`fuse`, `unfuse` and `explain`."""
+"""`fuse`, `unfuse`, `explain` and `tune`."""
 
 from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import torch
@@ -12,6 +13,7 @@ from convweld.fusion.explain import Report, describe
 from convweld.fusion.install import install, uninstall
 from convweld.fusion.kinds import has_own_kernel, holds_work
 from convweld.fusion.program import programs_of, usual_signature
+from convweld.fusion.tune import Tuning, tune_fused
 from convweld.runtime.errors import InputError
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -70,16 +72,36 @@ def unfuse(model: Model) -> Model:
     return model
 
 
+@contextmanager
+def _fused_meanwhile(model: nn.Module) -> Iterator[None]:
+    _check_model(model)
+    if any(map(is_fused, model.modules())):
+        yield
+        return
+    try:
+        fuse(model)
+        yield
+    finally:
+        unfuse(model)
+
+
 def explain(model: nn.Module, *inputs: Any, **keywords: Any) -> Report:
     """A printable report of what fuses and why the rest does not. The model need not be fused, and is left as it is.
 
     With inputs, the model runs forward and backward once, and the report also names each stage's kernel and each copy
     between layouts.
     """
-    _check_model(model)
-    if any(map(is_fused, model.modules())):
+    with _fused_meanwhile(model):
         return describe(model, inputs, keywords)
-    try:
-        return describe(fuse(model), inputs, keywords)
-    finally:
-        unfuse(model)
+
+
+def tune(model: nn.Module, *inputs: Any, progress: bool = True, **keywords: Any) -> Tuning:
+    """Find the fastest kernel settings for the model's convolutions at these inputs, and store them for later runs.
+
+    Call it as the model is run: in the same mode, and under the same autocast. The model runs forward and backward
+    once and is left as it is; it need not be fused. `progress` shows a bar on standard error.
+    """
+    if not (inputs or keywords):
+        raise InputError("inputs: expected the arguments of one call of the model, got none")
+    with _fused_meanwhile(model):
+        return tune_fused(model, inputs, keywords, progress)

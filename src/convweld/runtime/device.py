@@ -1,6 +1,7 @@
 """What planning knows about a device. Rules take this record as data, so they can be tested for absent hardware."""
 
 import functools
+import importlib
 import importlib.util
 from dataclasses import dataclass
 
@@ -63,6 +64,12 @@ def _describe_gpu(index: int) -> Device:
 @functools.cache
 def has_triton() -> bool:
     return importlib.util.find_spec("triton") is not None
+
+
+@functools.cache
+def triton_release() -> str:
+    """As in "3.6"."""
+    return ".".join(importlib.import_module("triton").__version__.split(".")[:2])
 
 
 def triton_refusals(device: Device, *, named: bool) -> list[str]:

@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 
 from convweld.runtime import rehearsal
-from convweld.runtime.device import Device
+from convweld.runtime.device import Device, triton_release
 from convweld.runtime.disk import place_triton_cache
 from convweld.runtime.replay import watchers
 
@@ -114,7 +114,7 @@ class Launch:
     def _bind(self, compiled: Any) -> None:
         """Keep the shortest way into the compiled kernel. Where none is known, calls keep using Triton's dispatch."""
         run = getattr(compiled, "run", None)
-        release = tuple(int(part) for part in triton.__version__.split(".")[:2])
+        release = tuple(map(int, triton_release().split(".")))
         if run is None or _current_stream is None or release > (3, 8):
             return
         no_hooks = (compiled.packed_metadata, None, None, None)
@@ -128,3 +128,7 @@ class Launch:
         else:
             self._prefix = (compiled.function, *no_hooks)
             self._direct = run
+
+
+def wait_for_compilers() -> None:
+    wait(list(_compiling.values()))

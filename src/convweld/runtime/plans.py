@@ -46,6 +46,9 @@ class PlanCache:
                 self._plans.popitem(last=False)
         return plan
 
+    def plans(self) -> list[Any]:
+        return list(self._plans.copy().values())
+
     def info(self) -> CacheInfo:
         return CacheInfo(self._hits, self._misses, len(self._plans), self._capacity)
 

@@ -60,6 +60,7 @@ def test_awkward_and_many(shape, taps, layout):
     compare(operands(shape, (taps, taps), torch.bfloat16, layout), padding="same", stride=1 + (shape[0] > 9))
 
 
+@pytest.mark.full_size
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize(("taps", "stride", "family"), [(3, 1, "sliding"), (9, 1, "banded"), (3, 3, "general")])
 def test_more_than_2_to_the_31_elements(taps, stride, family, layout):
@@ -81,6 +82,7 @@ def test_more_than_2_to_the_31_elements(taps, stride, family, layout):
     assert dx[:-1].amax() == dx[:-1].amin() == 0
 
 
+@pytest.mark.full_size
 def test_one_signal_longer_than_2_to_the_31():
     x = torch.randn(1, 1, 2**31 + 1000, dtype=torch.float16, device="cuda")
     weight, geometry = operands((1, 1, 1), (3,), torch.float16)[1], {"padding": ((2, 0),)}

@@ -33,6 +33,7 @@ def test_right_and_the_same_bits_ten_times(case):
         torch.cuda.empty_cache()
 
 
+@pytest.mark.full_size
 def test_more_than_four_billion_elements():
     """The tensor is a block repeated, so the last rows must equal the first, bit for bit."""
     torch.cuda.empty_cache()

@@ -81,13 +81,17 @@ class Forward:
             self.kernel = "norm_apply"
             self._apply = _over_rows(forward.norm_apply, problem, problem.rows, configs.elementwise_tile(problem))
 
+    def moments(self, y: Tensor) -> Tensor:
+        moments = y.new_empty((self._moments.arguments["parts"], 3, self.problem.channels), dtype=_FLOAT)
+        self._moments(y, moments)
+        return moments
+
     def statistics(self, y: Tensor, moments: Tensor | None, norm: Norm, conv_bias: Tensor | None) -> Tensor:
         """Finalize, and advance the running statistics. A frozen norm takes only its device from `y`."""
         channels, device, parts = self.problem.channels, y.device, 0
         if norm.batch_statistics:
             if moments is None:
-                moments = torch.empty((self._moments.arguments["parts"], 3, channels), dtype=_FLOAT, device=device)
-                self._moments(y, moments)
+                moments = self.moments(y)
             if norm.group is not None:
                 moments = self._of_all_ranks(moments, norm.group)
             parts = moments.shape[0]

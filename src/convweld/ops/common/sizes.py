@@ -12,6 +12,11 @@ def power_of_two(count: int) -> int:
     return 1 << max(count - 1, 0).bit_length()
 
 
+def bucket(count: int) -> int:
+    """The nearest power of two. Sizes in one bucket share a tuned plan."""
+    return 1 << round(math.log2(max(count, 1)))
+
+
 def alignment(*counts: int) -> int:
     """The largest of 1, 2, 4 and 8 that divides every count: how many elements one load may take."""
     return math.gcd(8, *counts)

@@ -1,4 +1,4 @@
-"""Pure rules: which passes our kernels serve, which they leave to the vendor, and their tile shapes."""
+"""Pure rules: which passes our kernels serve, which they leave to the vendor, their tile shapes, and others to try."""
 
 import math
 from typing import NamedTuple
@@ -59,14 +59,17 @@ def vendor_advantages(problem: ConvProblem) -> list[str]:
     return []
 
 
+def _stage_bytes(problem: ConvProblem, tile: Tile) -> int:
+    return (tile.rows + tile.columns) * tile.depth * problem.dtype.itemsize
+
+
 def fitted(problem: ConvProblem, tile: Tile) -> Tile:
     """Shrink a tile that was chosen for 16-bit operands on Hopper to this dtype and device."""
     if problem.dtype == torch.float32:
         tile = Tile(min(tile.rows, 64), min(tile.columns, 64), min(tile.depth, 32), 128, 2, tile.programs_per_processor)
     if problem.device.capability < 90:
         tile = tile._replace(rows=min(tile.rows, 128), columns=min(tile.columns, 128))
-    stage_bytes = (tile.rows + tile.columns) * tile.depth * problem.dtype.itemsize
-    return tile._replace(stages=max(1, min(tile.stages, problem.device.shared_bytes // stage_bytes)))
+    return tile._replace(stages=max(1, min(tile.stages, problem.device.shared_bytes // _stage_bytes(problem, tile))))
 
 
 def _epilogue_tile(problem: ConvProblem, tail: Tail, depth: int) -> Tile:
@@ -125,3 +128,46 @@ def parts(problem: ConvProblem, tile: Tile, tiles: int, most: int) -> int:
     """Into how many shares, at `most`, to split the pixels, where each share takes `tiles` programs."""
     wanted = max(1, tile.programs_per_processor * problem.device.processors // tiles)
     return ceil_div(most, ceil_div(most, wanted))
+
+
+TILES = {"forward": forward_tile, "data_gradient": data_gradient_tile, "weight_gradient": weight_gradient_tile}
+
+
+def candidates(problem: ConvProblem, stage: str) -> list[Tile]:
+    """The rules' tile, then its neighbours."""
+    tile = TILES[stage](problem)
+    roomy = tile._replace(threads=256, registers=0)
+    found = [
+        roomy._replace(rows=2 * tile.rows),
+        roomy._replace(columns=2 * tile.columns),
+        tile._replace(rows=tile.rows // 2),
+        tile._replace(columns=tile.columns // 2),
+        tile._replace(depth=2 * tile.depth),
+        tile._replace(depth=tile.depth // 2),
+        tile._replace(stages=tile.stages + 1),
+        tile._replace(stages=max(2, tile.stages - 1)),
+        tile._replace(threads=384 - tile.threads, registers=0),
+    ]
+    if stage == "weight_gradient" or (stage == "forward" and problem.moments):
+        share = tile.programs_per_processor
+        found += [tile._replace(programs_per_processor=count) for count in (max(1, share // 2), 2 * share)]
+    if stage != "weight_gradient":
+        found.append(tile._replace(transposed=not tile.transposed))
+
+    seen, filters = geometry(problem), problem.weight[0]
+    rows, columns, depth = {
+        "forward": (256, filters, seen.depth),
+        "data_gradient": (256, problem.input[1], filters),
+        "weight_gradient": (filters, math.prod(seen.taps) * seen.depth, 256),
+    }[stage]
+
+    def is_sensible(other: Tile) -> bool:
+        """No side is mostly idle, and the accumulator and the operands in flight fit."""
+        sides = zip(other[:3], tile[:3], (rows, columns, depth), strict=True)
+        return (
+            all(16 <= side <= max(usual, min(power_of_two(most), 256)) for side, usual, most in sides)
+            and other.rows * other.columns <= 128 * other.threads
+            and other.stages * _stage_bytes(problem, other) <= problem.device.shared_bytes
+        )
+
+    return list(dict.fromkeys([tile, *filter(is_sensible, found)]))

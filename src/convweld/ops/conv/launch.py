@@ -9,7 +9,7 @@ from convweld.ops.batch_norm.launch import empty_mask
 from convweld.ops.batch_norm.problem import Tail
 from convweld.ops.common.sizes import alignment, ceil_div, fitting_block, grid_dividers
 from convweld.ops.common.tensors import Pair, Shape, empty_nhwc
-from convweld.ops.conv import configs
+from convweld.ops.conv import choice, configs
 from convweld.ops.conv.geometry import gather_arguments, geometry, is_pointwise
 from convweld.ops.conv.kernels import product, stem, weight
 from convweld.ops.conv.problem import STEM_CHANNELS, ConvProblem, keeps_mask
@@ -60,7 +60,7 @@ class PrepareStem:
 
 class Forward:
     def __init__(self, problem: ConvProblem, tile: configs.Tile | None = None) -> None:
-        tile = tile or configs.forward_tile(problem)
+        tile = tile or choice.tile(problem, "forward")
         arguments, tail = gather_arguments(problem), problem.epilogue.tail if problem.epilogue else Tail()
         column_tiles, parts = ceil_div(problem.weight[0], tile.columns), ceil_div(arguments["rows"], tile.rows)
         if problem.moments:
@@ -92,7 +92,7 @@ class Forward:
 
 class DataGradient:
     def __init__(self, problem: ConvProblem, tile: configs.Tile | None = None) -> None:
-        tile = tile or configs.data_gradient_tile(problem)
+        tile = tile or choice.tile(problem, "data_gradient")
         seen, (batch, channels, height, width) = geometry(problem), problem.input
         lines, places = ceil_div(height, problem.stride[0]), ceil_div(width, problem.stride[1])
         rows, taps, padding = batch * lines * places, problem.weight[2:], tuple(pair[0] for pair in problem.padding)
@@ -134,7 +134,7 @@ def sum_of_parts(device: Device, parts: int, shape: Shape, strides: Shape, store
 
 class WeightGradient:
     def __init__(self, problem: ConvProblem, tile: configs.Tile | None = None) -> None:
-        tile = tile or configs.weight_gradient_tile(problem)
+        tile = tile or choice.tile(problem, "weight_gradient")
         seen, arguments, filters = geometry(problem), gather_arguments(problem), problem.weight[0]
         block_depth = fitting_block(seen.depth, 16, tile.columns)
         block_taps, taps = tile.columns // block_depth, math.prod(seen.taps)

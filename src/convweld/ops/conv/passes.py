@@ -6,15 +6,15 @@ import torch
 from torch import Tensor
 
 from convweld.ops.common.tensors import FLOATS, nhwc
-from convweld.ops.conv import configs, vendor
+from convweld.ops.conv import choice, configs, vendor
 from convweld.ops.conv.problem import ConvPasses, ConvProblem, is_stem
 from convweld.runtime.registry import Deferred, Kernel, registry
 
-_PASSES = {"forward": "Forward", "data_gradient": "DataGradient", "weight_gradient": "WeightGradient"}
+PASSES = {"forward": "Forward", "data_gradient": "DataGradient", "weight_gradient": "WeightGradient"}
 
-for _stage, _class in _PASSES.items():
+for _stage, _class in PASSES.items():
     _ours, _theirs = Deferred(f"convweld.ops.conv.launch:{_class}"), getattr(vendor, _class)
-    _rules = (configs.refusals, configs.vendor_advantages)
+    _rules = (configs.refusals, partial(choice.vendor_advantages, _stage))
     registry.register(Kernel("conv", _stage, "triton", f"conv_{_stage}", _ours, FLOATS, None, *_rules))
     registry.register(Kernel("conv", _stage, "vendor", f"library_{_stage}", _theirs))
     registry.register(Kernel("conv", _stage, "reference", f"native_{_stage}", vendor.Native(_theirs)))
@@ -30,7 +30,7 @@ def takes_epilogue(problem: ConvProblem, named: str | None) -> bool:
 
 
 def plan_passes(problem: ConvProblem, named: str | None) -> ConvPasses:
-    stages = [registry.plan("conv", stage, problem, named, strict=False) for stage in _PASSES]
+    stages = [registry.plan("conv", stage, problem, named, strict=False) for stage in PASSES]
     if is_stem(problem) and stages[0].call.backend == "triton":
         return ConvPasses(Deferred("convweld.ops.conv.launch:PrepareStem")(problem), *stages)
     return ConvPasses(partial(_prepare, problem.dtype), *stages)

@@ -126,6 +126,14 @@ def choose_strip(problem: DepthwiseProblem, filtering: Filtering, stage: str) ->
     return StripChoice(width, vector, steps, next((limit for limit in (128, 168) if needed <= limit), 255))
 
 
+def strip_candidates(usual: StripChoice) -> list[StripChoice]:
+    """The rules' choice, then its neighbours. Few, since each takes seconds to compile."""
+    found = [usual._replace(width=width) for width in (2, 4, 7) if usual.width // 2 <= width <= 2 * usual.width]
+    found += [usual._replace(steps=3 - usual.steps), usual._replace(prefetch=0 if usual.prefetch else 3)]
+    found += [usual._replace(registers=limit) for limit in (128, 168, 255) if abs(limit - usual.registers) < 100]
+    return list(dict.fromkeys([usual, *found]))
+
+
 def _sums_lanes(problem: DepthwiseProblem, stage: str) -> bool:
     return stage == "weight_gradient" or (stage == "forward" and problem.moments)
 

@@ -49,9 +49,8 @@ def plan(problem: DepthwiseProblem, named: str | None, *, strict: bool) -> Passe
     return Passes(problem, forward, data, weight, bias)
 
 
-def plan_passes(problem: ConvProblem, named: str | None) -> ConvPasses:
-    """Depthwise as the convolution of a unit."""
-    ours = DepthwiseProblem(
+def in_unit(problem: ConvProblem) -> DepthwiseProblem:
+    return DepthwiseProblem(
         device=problem.device,
         dtype=problem.dtype,
         layout=problem.layout,
@@ -65,7 +64,11 @@ def plan_passes(problem: ConvProblem, named: str | None) -> ConvPasses:
         moments=problem.moments,
         accumulates=problem.accumulates,
     )
-    passes = plan(ours, named, strict=False)
+
+
+def plan_passes(problem: ConvProblem, named: str | None) -> ConvPasses:
+    """Depthwise as the convolution of a unit."""
+    passes = plan(in_unit(problem), named, strict=False)
     gradients = passes.weight_gradient.run
 
     def prepare(x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:

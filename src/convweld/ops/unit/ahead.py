@@ -1,11 +1,15 @@
 """Compiling a new chain's kernels side by side, backward's too, before they are needed."""
 
+import contextlib
+import math
+from collections import defaultdict
 from collections.abc import Hashable
 from typing import Any
 
 import torch
 
 from convweld.ops.batch_norm.problem import Norm
+from convweld.ops.common.sizes import bucket, ceil_div
 from convweld.ops.common.tensors import empty_nhwc
 from convweld.ops.unit import launch
 from convweld.ops.unit.chain import Layer
@@ -13,10 +17,11 @@ from convweld.ops.unit.plan import ChainPlan, plan_chain
 from convweld.ops.unit.problem import ChainProblem, Facts
 from convweld.runtime.context import Context
 from convweld.runtime.device import describe
+from convweld.runtime.errors import InputError
 from convweld.runtime.rehearsal import listing
 
-# Chains already rehearsed, at any batch and image size. New sizes seldom need new kernels.
-_seen: set[Hashable] = set()
+# The sizes at which each chain has been rehearsed. Only a much larger or smaller one can need other kernels.
+_seen: defaultdict[Hashable, set[int]] = defaultdict(set)
 
 
 def _blank(facts: Facts | None) -> Any:
@@ -26,6 +31,8 @@ def _blank(facts: Facts | None) -> Any:
 def rehearse_chain(problem: ChainProblem, named: str | None) -> list[tuple[Any, tuple[Any, ...]]]:
     """The launches that a chain would make, found by running a plan of its own on meta tensors."""
     plan = plan_chain(problem, named)
+    if not plan.main:
+        return []
     layers = []
     for layer in problem.layers:
         gamma, beta, mean, variance, counter = map(_blank, layer.norm)
@@ -40,21 +47,35 @@ def rehearse_chain(problem: ChainProblem, named: str | None) -> list[tuple[Any, 
     return rehearsal.launches
 
 
+def _resized(problem: ChainProblem, batch: int, height: int) -> ChainProblem:
+    """An added tensor other than x ties the height to its own."""
+
+    def with_shape(facts: Any, *first: int) -> Any:
+        return facts and facts._replace(shape=(*first, *facts.shape[len(first) :]))
+
+    first = (batch, problem.x.shape[1], height) if problem.z is None or problem.z_is_x else (batch,)
+    x, z = (with_shape(facts, *first) for facts in (problem.x, problem.z))
+    return problem._replace(x=x, z=z, sample_scale=with_shape(problem.sample_scale, batch))
+
+
+def upcoming_launches(problem: ChainProblem, named: str | None) -> list[tuple[Any, tuple[Any, ...]]]:
+    """Those of a chain at a size unlike any before; once its sizes vary, those at a quarter and twice of it too."""
+    layers = tuple(layer._replace(rates=None) for layer in problem.layers)
+    dtypes = (problem.x.dtype, problem.z and problem.z.dtype, problem.autocast)
+    sizes = _seen[problem.pattern, layers, dtypes, problem.differentiable, named]
+    if (size := bucket(math.prod(problem.x.shape))) in sizes:
+        return []
+    launches, (batch, _, height, _) = rehearse_chain(problem, named), problem.x.shape
+    for other in ((ceil_div(batch, 2), ceil_div(height, 2)), (2 * batch, height)) if sizes else ():
+        with contextlib.suppress(InputError):  # too small for its windows
+            launches += rehearse_chain(_resized(problem, *other), named)
+    sizes.add(size)
+    return launches
+
+
 def plan_and_compile(problem: ChainProblem, named: str | None) -> ChainPlan:
     plan = plan_chain(problem, named)
     if plan.main and problem.x.device.type == "cuda" and not torch.cuda.is_current_stream_capturing():
-        layers = tuple(layer._replace(rates=None) for layer in problem.layers)
-        kind = (
-            problem.pattern,
-            layers,
-            problem.x.dtype,
-            problem.z and problem.z.dtype,
-            problem.autocast,
-            problem.differentiable,
-            named,
-        )
-        if kind not in _seen:
-            _seen.add(kind)
-            for bound, leading in rehearse_chain(problem, named):
-                bound.compile_ahead(leading)
+        for bound, leading in upcoming_launches(problem, named):
+            bound.compile_ahead(leading)
     return plan

@@ -157,8 +157,8 @@ def _plan_layer(step: Step, facts: LayerFacts, named: str | None) -> tuple[Layer
     if conv is None:
         return plan, [forward.call]
     one_pass = not (facts.batch_statistics or step.norm.differentiable or tail.scaled or tail.pool)
-    if one_pass and conv_passes.takes_epilogue(conv, named):
-        passes = conv_passes.plan_passes(replace(conv, epilogue=step.norm), named)
+    if one_pass and conv_passes.takes_epilogue(with_epilogue := replace(conv, epilogue=step.norm), named):
+        passes = conv_passes.plan_passes(with_epilogue, named)
         norm_call = replace(forward.call, kernel=passes.forward.call.kernel)
         return plan._replace(conv=passes, epilogue=passes.forward.run), [passes.forward.call, norm_call]
     passes = (depthwise_passes if conv.is_depthwise else conv_passes).plan_passes(conv, named)

@@ -9,6 +9,7 @@ from torch import Tensor
 from convweld.ops.common.sizes import ceil_div
 from convweld.ops.common.tensors import Shape
 from convweld.ops.depthwise import configs
+from convweld.ops.depthwise.choice import strip as chosen_strip
 from convweld.ops.depthwise.kernels.records import constants
 from convweld.ops.depthwise.kernels.sliding import depthwise_sliding
 from convweld.ops.depthwise.kernels.sliding_weight import depthwise_sliding_weight_gradient
@@ -35,14 +36,16 @@ def _fold(filtering: Filtering) -> Filtering:
     return replace(filtering, source=source, target=target, rows=Axis(1, 1, 1, 1, 0))
 
 
-def _arguments(problem: DepthwiseProblem, stage: str) -> tuple[tuple[int], dict[str, Any]]:
+def _arguments(
+    problem: DepthwiseProblem, stage: str, choice: configs.StripChoice | None
+) -> tuple[tuple[int], dict[str, Any]]:
     """The grid and the arguments that both kernels take."""
     filtering = problem.data_gradient if stage == "data_gradient" else problem.forward
     folded = problem.input[2] == problem.output[2] == problem.weight[2] == 1 and problem.padding[0] == (0, 0)
     sizes = _sizes("source", filtering.source, problem.channels_last, folded)
     sizes |= _sizes("target", filtering.target, problem.channels_last, folded)
     filtering = _fold(filtering) if folded else filtering
-    choice = configs.choose_strip(problem, filtering, stage)
+    choice = choice or chosen_strip(problem, stage, configs.choose_strip(problem, filtering, stage))
     tile = configs.strip(problem, filtering, choice, stage)
     walk = configs.walk(problem, filtering, choice, tile, stage)
     images, channels = filtering.target[:2]
@@ -62,8 +65,8 @@ def _arguments(problem: DepthwiseProblem, stage: str) -> tuple[tuple[int], dict[
 class Forward:
     kernel = "sliding"
 
-    def __init__(self, problem: DepthwiseProblem) -> None:
-        grid, arguments = _arguments(problem, "forward")
+    def __init__(self, problem: DepthwiseProblem, choice: configs.StripChoice | None = None) -> None:
+        grid, arguments = _arguments(problem, "forward", choice)
         self._launch = Launch(depthwise_sliding, problem.device, grid, **arguments, REVERSED=False)
         self._output, self._format = problem.output, problem.memory_format
         self._moments = (arguments["parts"], 3, problem.output[1]) if problem.moments else None
@@ -78,8 +81,8 @@ class Forward:
 class DataGradient:
     kernel = "sliding"
 
-    def __init__(self, problem: DepthwiseProblem) -> None:
-        grid, arguments = _arguments(problem, "data_gradient")
+    def __init__(self, problem: DepthwiseProblem, choice: configs.StripChoice | None = None) -> None:
+        grid, arguments = _arguments(problem, "data_gradient", choice)
         self._launch = Launch(depthwise_sliding, problem.device, grid, **arguments, REVERSED=True)
         self._input, self._format = problem.input, problem.memory_format
 
@@ -92,8 +95,8 @@ class DataGradient:
 class WeightGradient:
     kernel = "sliding"
 
-    def __init__(self, problem: DepthwiseProblem) -> None:
-        grid, arguments = _arguments(problem, "weight_gradient")
+    def __init__(self, problem: DepthwiseProblem, choice: configs.StripChoice | None = None) -> None:
+        grid, arguments = _arguments(problem, "weight_gradient", choice)
         bias = problem.bias_dtype is not None
         self._partials = Partials(problem, arguments["parts"], weight=True, bias=bias)
         self._launch = Launch(

@@ -1,0 +1,30 @@
+"""The passes of a planned chain that can be tuned."""
+
+from dataclasses import replace
+
+from convweld.ops.conv import tuning as conv_tuning
+from convweld.ops.conv.passes import PASSES
+from convweld.ops.conv.problem import is_stem
+from convweld.ops.depthwise import tuning as depthwise_tuning
+from convweld.ops.depthwise.passes import in_unit
+from convweld.ops.unit.plan import ChainPlan, LayerPlan
+from convweld.runtime.tuner import Trial
+
+
+def _of_layer(layer: LayerPlan, differentiable: bool) -> list[Trial]:
+    problem, stages = layer.problem, list(PASSES) if differentiable else ["forward"]
+    if problem is None or layer.conv is None:
+        return []
+    if problem.is_depthwise:
+        return depthwise_tuning.trials(in_unit(problem), stages) if layer.conv.forward.call.backend == "triton" else []
+    if layer.epilogue:
+        problem = replace(problem, moments=False, epilogue=layer.forward.problem)
+    # Images seldom need a gradient, and a folded layer has a kernel of its own for it.
+    if differentiable and (is_stem(problem) or layer.fold):
+        stages.remove("data_gradient")
+    return conv_tuning.trials(problem, stages)
+
+
+def trials(plan: ChainPlan) -> list[Trial]:
+    layers = (*plan.main, plan.shortcut) if plan.shortcut else plan.main
+    return [trial for layer in layers for trial in _of_layer(layer, plan.problem.differentiable)]
