@@ -93,7 +93,7 @@ def search(trial: Trial) -> tuned.Entry:
             time = _time(trial, theirs)
             untuned = time if trial.vendor_by_default else untuned
             margin = 1 / _LEAST_GAIN if trial.vendor_by_default else _LEAST_GAIN
-            faster = max(time, clock.host_time(theirs)) < margin * max(fastest, clock.host_time(ours))
+            faster = time < margin * fastest and clock.host_time(theirs) < margin * max(fastest, clock.host_time(ours))
             wins = faster and (trial.vendor_by_default or _is_right(trial, trial.vendor, expected, place, 1))
             backend, fastest = ("vendor", time) if wins else ("triton", fastest)
     return tuned.Entry(trial.key, tuned.Choice(backend, best._asdict()), round(fastest, 1), round(untuned, 1))
