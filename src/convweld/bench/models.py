@@ -192,7 +192,8 @@ def table(report: dict[str, Any]) -> str:
     if not any("graph_ms" in entry for entry in entries):
         del clocks["graph_ms"]
     header = ["Model", "Side", *(text for title in clocks.values() for text in (title, "Our speed-up"))]
-    header += ["Images/s", "Peak GiB", "First step, s", "Norms fused", "Check"]
+    has_first_steps = any("first_step_s" in entry for entry in entries)
+    header += ["Images/s", "Peak GiB", *["First step, s"] * has_first_steps, "Norms fused", "Check"]
     lines = []
     for row in report["rows"]:
         title = f"{row['model']}, {row['batch']}×{row['size']}², {row['dtype']}"
@@ -205,7 +206,7 @@ def table(report: dict[str, Any]) -> str:
             line += [
                 _number(wall and row["batch"] / wall * 1e3, ",.0f"),
                 _number(peak and peak / 2**30, ".2f"),
-                _number(entry.get("worker_first_step_s", entry.get("first_step_s")), ".1f"),
+                *[_number(entry.get("worker_first_step_s", entry.get("first_step_s")), ".1f")] * has_first_steps,
                 f"{entry['fused_norms']} of {entry['norms']}" if "norms" in entry else "",
                 "**failed**" if _faults(entry) else "passed",
             ]
