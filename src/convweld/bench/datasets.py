@@ -1,6 +1,8 @@
-"""The demo's images: scikit-learn's digits, or a folder with a sub-folder for each class."""
+"""Images to train on: scikit-learn's digits, Fashion-MNIST, or a folder with a sub-folder for each class."""
 
+import gzip
 import random
+import zlib
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -21,10 +23,11 @@ class Dataset(NamedTuple):
     images: Tensor  # uint8, (count, size, size, 3)
     labels: Tensor
     classes: int
+    test_split: int = 0  # the held-out count, where the data set fixes one
 
     @property
     def held_out(self) -> int:
-        return max(1, len(self.labels) // 5)
+        return self.test_split or max(1, len(self.labels) // 5)
 
     @property
     def training(self) -> int:
@@ -37,6 +40,23 @@ def digits(size: int) -> Dataset:
     grey = torch.from_numpy(found.images).float()[order, None] * (255 / 16)
     grey = F.interpolate(grey, size=(size, size), mode="bilinear").round_().to(torch.uint8)
     return Dataset(grey[:, 0, :, :, None].expand(-1, -1, -1, 3), torch.from_numpy(found.target).long()[order], 10)
+
+
+def fashion_mnist(root: Path) -> Dataset:
+    """From the four gzipped IDX files in which it is published. Its test images are the held-out ones."""
+
+    def read(name: str, header: int) -> Tensor:
+        return torch.frombuffer(bytearray(gzip.decompress((root / name).read_bytes())), dtype=torch.uint8)[header:]
+
+    try:
+        images = [read(f"{part}-images-idx3-ubyte.gz", 16).view(-1, 28, 28, 1) for part in ("t10k", "train")]
+        labels = [read(f"{part}-labels-idx1-ubyte.gz", 8).long() for part in ("t10k", "train")]
+    except (OSError, EOFError, zlib.error, ValueError, RuntimeError) as error:
+        hint = "Debian's package dataset-fashion-mnist has it"
+        raise SetupError(f"--data: cannot read Fashion-MNIST in {root} ({summary(error)}); {hint}") from error
+    if list(map(len, images)) != list(map(len, labels)):
+        raise SetupError(f"--data: the counts of images and labels in {root} differ")
+    return Dataset(torch.cat(images).expand(-1, -1, -1, 3), torch.cat(labels), 10, len(labels[0]))
 
 
 def folder(root: Path, size: int, limit: int, warn: Callable[[str], None]) -> Dataset:

@@ -24,7 +24,10 @@ def prepare(side: str, model: nn.Module, device: torch.device) -> tuple[nn.Modul
     if side == OURS:
         return model, fuse(model)
     model.to(memory_format=torch.channels_last)
-    return model, torch.compile(model, dynamic=False) if side == "compile" else model
+    if side != "compile":
+        return model, model
+    # Inductor picks launch shapes by timing them. Picks that another process made on a busy GPU would slow this side.
+    return model, torch.compile(model, dynamic=False, options={"autotune_local_cache": False})
 
 
 def autocast(device: torch.device, dtype: torch.dtype) -> torch.autocast:

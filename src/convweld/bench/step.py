@@ -36,8 +36,11 @@ class Outcome(NamedTuple):
 
 
 def initial_model(name: str) -> nn.Module:
-    """The named model, with values changed so that two right implementations agree. Its operators stay the same."""
-    model = zoo.create(name, CLASSES)
+    return steadied(zoo.create(name, CLASSES))
+
+
+def steadied(model: nn.Module) -> nn.Module:
+    """The model, with values changed so that two right implementations agree. Its operators stay the same."""
     _calm(model)
     # Each side draws its own random numbers. At this rate the masks are still made and applied, but drop nothing.
     for module in model.modules():

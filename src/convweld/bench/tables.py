@@ -9,7 +9,7 @@ from pathlib import Path
 from convweld.bench import results
 from convweld.bench.errors import SetupError, summary
 
-_SUITES = ("models", "softmax", "depthwise")
+_SUITES = ("models", "softmax", "depthwise", "jobs", "convergence", "coverage")
 _BLOCK = re.compile(r"^<!-- table: (?P<name>[\w.-]+) -->\n(?:(?!<!-- /?table).*\n)*(?P<end><!-- /table -->)?", re.M)
 
 

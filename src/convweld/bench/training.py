@@ -1,4 +1,4 @@
-"""The demo's short training run. Every side starts from the same weights and sees the same batches."""
+"""A short training run. Every side starts from the same weights and sees the same batches."""
 
 import math
 from collections.abc import Callable
@@ -22,17 +22,21 @@ class Result(NamedTuple):
     images_per_second: float
     peak_bytes: int | None
     warm_up_seconds: float
+    losses: list[float]
 
 
 class Batches:
     """The data and the order of its batches. It stays on the device if a quarter of the free memory holds it."""
 
-    def __init__(self, data: Dataset, batch: int, steps: int, device: torch.device) -> None:
+    def __init__(
+        self, data: Dataset, batch: int, steps: int, device: torch.device, seed: int = 0, size: int | None = None
+    ) -> None:
+        self.seed, self._size = seed, size
         self.device, self.held_out, self.batch = device, data.held_out, min(batch, data.training)
         fits = device.type != "cuda" or data.images.nbytes <= torch.cuda.mem_get_info(device)[0] // 4
         home = device if fits else torch.device("cpu")
         self._images, self._labels = data.images.contiguous().to(home), data.labels.to(home)
-        generator = torch.Generator().manual_seed(0)
+        generator = torch.Generator().manual_seed(seed)
         epochs = math.ceil(steps * self.batch / data.training)
         order = torch.cat([torch.randperm(data.training, generator=generator) for _ in range(epochs)])
         self.training = (order[: steps * self.batch].view(steps, self.batch) + data.held_out).to(home)
@@ -43,13 +47,16 @@ class Batches:
     def load(self, indices: Tensor) -> tuple[Tensor, Tensor]:
         """Channels-last images in [−1, 1], and their labels."""
         images = self._images.index_select(0, indices).to(self.device).float().mul_(2 / 255).sub_(1)
-        return images.permute(0, 3, 1, 2), self._labels.index_select(0, indices).to(self.device)
+        images = images.permute(0, 3, 1, 2)
+        if self._size is not None:
+            images = F.interpolate(images, size=self._size, mode="bilinear")
+        return images, self._labels.index_select(0, indices).to(self.device)
 
 
-def initial_model(name: str, classes: int) -> nn.Module:
-    model = zoo.create(name, classes)
+def initial_model(name: str, classes: int, seed: int = 0) -> nn.Module:
+    model = zoo.create(name, classes, seed)
     for module in model.modules():
-        # Some models average their statistics over more steps than the demo has, and would then evaluate at chance.
+        # Some models average their statistics over more steps than a short run has, and would then evaluate at chance.
         if isinstance(module, nn.BatchNorm2d) and module.momentum is not None:
             module.momentum = max(module.momentum, 0.2)
     return model
@@ -92,7 +99,7 @@ def train(
         warm_up_seconds = timing.seconds(lambda: (step(0), step(0)))
         model.load_state_dict(initial.state_dict())
         optimizer.state.clear()
-        torch.manual_seed(0)
+        torch.manual_seed(batches.seed)
         memory.reset_peak()
         speed = steps * batches.batch / timing.seconds(all_steps)
         peak = memory.peak()
@@ -100,8 +107,9 @@ def train(
         model.eval()
         accuracy = _accuracy(forward, batches, dtype)
     progress("done", steps)
-    last_loss = torch.stack(losses[-max(1, steps // 10) :]).float().mean()
-    return Result(float(losses[0]), float(last_loss), accuracy, speed, peak, warm_up_seconds)
+    curve = torch.stack(losses).float().cpu()
+    last_loss = curve[-max(1, steps // 10) :].mean()
+    return Result(float(curve[0]), float(last_loss), accuracy, speed, peak, warm_up_seconds, curve.tolist())
 
 
 @torch.no_grad()

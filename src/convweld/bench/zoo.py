@@ -22,10 +22,10 @@ def check_name(name: str) -> None:
         raise SetupError(f"unknown model {name!r}: {hint}")
 
 
-def create(name: str, classes: int = 1000) -> nn.Module:
-    """The model on the CPU, in training mode. The same name gives the same weights, and nothing is downloaded."""
+def create(name: str, classes: int = 1000, seed: int = 0) -> nn.Module:
+    """The model on the CPU, in training mode. The seed decides the weights, and nothing is downloaded."""
     check_name(name)
-    torch.manual_seed(0)
+    torch.manual_seed(seed)
     if name.startswith(_TIMM):
         return require("timm").create_model(_untagged(name).removeprefix(_TIMM), num_classes=classes).train()
     # These two have extra heads, and return a tuple while they train.

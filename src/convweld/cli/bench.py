@@ -8,14 +8,15 @@ from typing import Annotated, Any
 import torch
 import typer
 
+from convweld.bench import convergence, coverage, datasets, jobs, results, sides, tables
 from convweld.bench import models as suite
-from convweld.bench import results, sides, tables
-from convweld.bench.errors import SetupError, summary
+from convweld.bench.errors import SetupError, require, summary
 from convweld.bench.step import Case
 from convweld.cli.common import DTYPE_HELP, MODEL_HELP, Dtype, default_dtype, no_speed_up, note
 
 app = typer.Typer(help="Time convweld beside eager PyTorch and torch.compile. With no command, runs models.")
 
+_FASHION_MNIST = Path("/usr/share/datasets/fashion-mnist")  # where Debian's package puts it
 Out = Annotated[Path | None, typer.Option(help="Write the results to this JSON file.")]
 Quick = Annotated[bool, typer.Option("--quick", help="Run only a few cases.")]
 
@@ -56,9 +57,7 @@ def models(
     typer.echo(suite.table(report))
     if sentence := no_speed_up(device):
         note(sentence)
-    if faults := suite.faults(report):
-        note("\n".join(f"error: {fault}" for fault in faults))
-        raise typer.Exit(1)
+    _exit_on(suite.faults(report))
 
 
 @app.command()
@@ -71,6 +70,70 @@ def softmax(quick: Quick = False, out: Out = None) -> None:
 def depthwise(quick: Quick = False, out: Out = None) -> None:
     """Time depthwise convolution. Needs a GPU."""
     _run_op_suite("depthwise", quick, out)
+
+
+@app.command("jobs")
+def run_jobs(
+    job: Annotated[
+        list[str] | None, typer.Option(help=f"{', '.join(jobs.JOBS)}. May be repeated. Default: all.")
+    ] = None,
+    out: Out = None,
+) -> None:
+    """Time the first step, changing image sizes, detection and segmentation. Without a GPU, at toy sizes."""
+    if unknown := set(job or ()) - set(jobs.JOBS):
+        raise SetupError(f"--job: expected one of {', '.join(jobs.JOBS)}; got {min(unknown)!r}")
+    _check_writable(out)
+    device = sides.default_device()
+    command = " ".join(["convweld bench jobs", *(f"--job {name}" for name in job or ())])
+    scale = jobs.FULL if device.type == "cuda" else jobs.QUICK
+    typer.echo(jobs.table(jobs.run(command, job or list(jobs.JOBS), scale, lambda report: _save(out, report))))
+    if sentence := no_speed_up(device):
+        note(sentence)
+
+
+@app.command("convergence")
+def run_convergence(
+    model: Annotated[
+        list[str] | None, typer.Option(help=f"{MODEL_HELP} May be repeated. Default: resnet18 and mobilenet_v2.")
+    ] = None,
+    data: Annotated[Path, typer.Option(help="The folder of Fashion-MNIST's four .gz files.")] = _FASHION_MNIST,
+    steps: Annotated[int, typer.Option(min=1)] = 700,
+    batch: Annotated[int, typer.Option(min=2)] = 256,
+    size: Annotated[int, typer.Option(min=1, help="The side that images are enlarged to.")] = 96,
+    plot: Annotated[Path | None, typer.Option(help="Draw the loss curves in this .svg or .png file.")] = None,
+    out: Out = None,
+) -> None:
+    """Train on Fashion-MNIST stock and fused, from three seeds, and compare test accuracy."""
+    _check_writable(out)
+    _check_writable(plot, "--plot")
+    if plot is not None:
+        if plot.suffix not in (".svg", ".png"):
+            raise SetupError(f"--plot: expected a .svg or .png file; got {plot}")
+        require("matplotlib")
+    names = list(dict.fromkeys(model or ["resnet18", "mobilenet_v2"]))
+    command = " ".join(["convweld bench convergence", *(f"--model {name}" for name in names)])
+    command += f" --steps {steps} --batch {batch} --size {size}"
+    images, dtype = datasets.fashion_mnist(data), getattr(torch, default_dtype(sides.default_device()))
+    report = convergence.run(command, names, images, steps=steps, batch=batch, size=size, dtype=dtype, log=note)
+    _save(out, report)
+    typer.echo(convergence.table(report))
+    if plot is not None:
+        convergence.plot(report, plot)
+    _exit_on(convergence.faults(report))
+
+
+@app.command("coverage")
+def run_coverage(
+    model: Annotated[list[str] | None, typer.Option(help="May be repeated. Default: the whole sweep.")] = None,
+    out: Out = None,
+) -> None:
+    """Count the norms that fuse in real models, and compare each model with stock. Runs on the CPU."""
+    _check_writable(out)
+    command = " ".join(["convweld bench coverage", *(f"--model {name}" for name in model or ())])
+    report = coverage.run(command, model or (), note)
+    _save(out, report)
+    typer.echo(coverage.table(report))
+    _exit_on(coverage.faults(report))
 
 
 @app.command()
@@ -92,6 +155,12 @@ def _run_op_suite(name: str, quick: bool, out: Path | None) -> None:
     typer.echo(module.table(report))
 
 
+def _exit_on(faults: list[str]) -> None:
+    if faults:
+        note("\n".join(f"error: {fault}" for fault in faults))
+        raise typer.Exit(1)
+
+
 def _peers(text: str) -> list[str]:
     names = [] if text == "none" else [name.strip() for name in text.split(",")]
     if not set(names) <= set(sides.PEERS):
@@ -99,12 +168,12 @@ def _peers(text: str) -> list[str]:
     return list(dict.fromkeys(names))
 
 
-def _check_writable(out: Path | None) -> None:
+def _check_writable(out: Path | None, option: str = "--out") -> None:
     """Before minutes of timing, and without touching the results that the file may hold."""
     if out is not None:
         nearest = next(path for path in (out, *out.absolute().parents) if os.path.exists(path))
         if nearest.is_dir() == (nearest == out) or not os.access(nearest, os.W_OK):
-            raise SetupError(f"--out: cannot write a file at {out}")
+            raise SetupError(f"{option}: cannot write a file at {out}")
 
 
 def _save(out: Path | None, report: dict[str, Any]) -> None:
