@@ -27,7 +27,11 @@ def test_the_published_test_images_are_held_out(folder):
     assert torch.equal(data.images[:, 5, 5, 2].long(), 30 + 200 * data.labels)
 
 
-@pytest.mark.parametrize("content", [b"", b"not gzip", gzip.compress(bytes(100)), gzip.compress(bytes(16 + 784))])
+@pytest.mark.parametrize(
+    "content",
+    [b"", b"not gzip", gzip.compress(bytes(100)), gzip.compress(bytes(16 + 784))],
+    ids=["empty", "not gzip", "part of an image", "too few images"],
+)
 def test_a_damaged_file_gets_one_line(folder, content):
     (folder / "train-images-idx3-ubyte.gz").write_bytes(content)
     with pytest.raises(SetupError, match="--data: "):
