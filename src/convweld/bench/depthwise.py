@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from convweld.bench import results, timing
+from convweld.bench import results, sides, timing
 from convweld.ops.depthwise.api import depthwise_conv2d
 from convweld.runtime.clock import device_time
 from convweld.runtime.context import record
@@ -115,11 +115,8 @@ def _measure(case: Case) -> dict[str, Any]:
 def run(command: str, quick: bool = False) -> dict[str, Any]:
     if not torch.cuda.is_available():
         raise RuntimeError("the depthwise benchmark needs a GPU, and PyTorch finds none")
-    benchmark, torch.backends.cudnn.benchmark = torch.backends.cudnn.benchmark, True
-    try:
+    with sides.cudnn(benchmark=True):
         rows = [_measure(case) for case in (_QUICK if quick else CASES)]
-    finally:
-        torch.backends.cudnn.benchmark = benchmark
     return results.report("depthwise", command, rows, copy_bytes_per_us=round(timing.copy_bandwidth()))
 
 

@@ -16,13 +16,17 @@ _RISING_SHARE = 0.25
 
 
 class Result(NamedTuple):
-    first_loss: float
-    last_loss: float  # the mean over the last tenth of the steps
+    losses: list[float]  # one a step
     accuracy: float  # on the held-out images
     images_per_second: float
     peak_bytes: int | None
     warm_up_seconds: float
-    losses: list[float]
+
+    @property
+    def last_loss(self) -> float:
+        """The mean over the last tenth of the steps."""
+        last = self.losses[-max(1, len(self.losses) // 10) :]
+        return sum(last) / len(last)
 
 
 class Batches:
@@ -107,9 +111,7 @@ def train(
         model.eval()
         accuracy = _accuracy(forward, batches, dtype)
     progress("done", steps)
-    curve = torch.stack(losses).float().cpu()
-    last_loss = curve[-max(1, steps // 10) :].mean()
-    return Result(float(curve[0]), float(last_loss), accuracy, speed, peak, warm_up_seconds, curve.tolist())
+    return Result(torch.stack(losses).tolist(), accuracy, speed, peak, warm_up_seconds)
 
 
 @torch.no_grad()

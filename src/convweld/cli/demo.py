@@ -66,7 +66,7 @@ def demo(
 def _comparison(stock: training.Result, fused: training.Result) -> Table:
     def cells(result: training.Result) -> dict[str, str]:
         return {
-            "First loss": f"{result.first_loss:.4f}",
+            "First loss": f"{result.losses[0]:.4f}",
             "Final loss": f"{result.last_loss:.4f}",
             "Held-out accuracy": f"{result.accuracy:.1%}",
             "Images a second": f"{result.images_per_second:,.0f}",

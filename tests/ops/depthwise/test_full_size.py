@@ -11,12 +11,6 @@ from tests.support.checks import assert_conforms, assert_repeats, backends, erro
 pytestmark = pytest.mark.gpu
 
 
-@pytest.fixture(autouse=True)
-def release_memory():
-    yield
-    torch.cuda.empty_cache()
-
-
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("case", CASES, ids=lambda case: "-".join(map(str, case)))
 def test_right_and_the_same_bits_ten_times(case, layout):
