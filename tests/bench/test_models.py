@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+import convweld as cw
 from convweld.bench import models, precompile, sides
 from convweld.bench.step import Case, Step
 
@@ -129,3 +130,24 @@ def test_workers_run_side_by_side_within_the_memory():
     assert len(seen) == len(jobs) and set.union(*seen) == set(jobs)
     assert all(len(at_once) <= 3 for at_once in seen)
     assert all(at_once == {jobs[3]} or sum(job.memory for job in at_once) < 80 * 2**30 for at_once in seen)
+
+
+@pytest.mark.parametrize(("mode", "remark"), [("frozen", "frozen norms"), ("inference", "inference")])
+def test_the_other_modes(monkeypatch, mode, remark):
+    steps, call = [], Step.__call__
+    monkeypatch.setattr(Step, "__call__", lambda step: (steps.append(step), call(step)))
+    report = run([Case(CASE.model, 4, 64, "float32", mode)])
+    assert models.faults(report) == [] and f"float32, {remark} |" in models.table(report)
+    first, norm = steps[0].model.bn1, steps[-1].model.bn1
+    assert (
+        norm.weight.grad is None and torch.equal(norm.running_var, first.running_var.float()) and norm.running_var.all()
+    )
+    assert (steps[-1].model.fc.weight.grad is None) == (mode == "inference")
+
+
+def test_our_side_is_compiled_on_request(monkeypatch):
+    compiled = []
+    monkeypatch.setattr(torch, "compile", lambda model, **options: compiled.append(model) or model)
+    report = run([Case(CASE.model, 4, 64, "float32", compiled=True)])
+    assert [cw.explain(model).fused_norms > 0 for model in compiled] == [True]
+    assert "ours compiled too" in models.table(report)

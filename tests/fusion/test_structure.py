@@ -89,7 +89,10 @@ BLOCKS = {
     ),
     "grouped": (lambda: Bottleneck(8, 2, groups=2, base_width=128), [f"{CR}, {CR}, {CN}, add, relu"]),
     "inverted": (lambda: InvertedResidual(8, 8, 1, 2), [f"{CN}, relu6, {CN}, relu6, {CN}, add"]),
-    "gated": (lambda: MBConv(MBConvConfig(2, 3, 1, 8, 8, 1), 0, norm), [f"{CN}, silu, {CN}, silu", f"{CN}, add"]),
+    "gated": (
+        lambda: MBConv(MBConvConfig(2, 3, 1, 8, 8, 1), 0, norm),
+        [f"{CN}, silu, {CN}, silu, squeeze-excite, {CN}, add"],
+    ),
     "act before add": (lambda: FusedMBConv(FusedMBConvConfig(1, 3, 1, 8, 8, 1), 0, norm), [f"{CN}, silu, add"]),
     "dense": (lambda: _DenseBlock(2, 8, 2, 4, 0), [f"norm, relu, {CR}"] * 2),
     "units": (Units, [f"{CR}, {CN}, add, gelu_tanh"]),

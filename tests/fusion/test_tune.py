@@ -44,8 +44,8 @@ def test_tuning_changes_nothing_in_the_model_and_its_plans_are_then_used(monkeyp
     before, seed = copy.deepcopy(model.state_dict()), torch.get_rng_state()
     with cw.backend("triton"), torch.autocast(DEVICE, torch.float16):
         first, second = cw.tune(model, x), cw.tune(model, x, progress=False)
-    assert (first.passes, first.tuned, second.passes, second.tuned) == (6, 6, 6, 0)
-    assert "Tuned 6 of 6 passes" in str(first) and capsys.readouterr().err.count("100%") == 1
+    assert (first.passes, first.tuned, second.passes, second.tuned) == (5, 5, 5, 0)
+    assert "Tuned 5 of 5 passes" in str(first) and capsys.readouterr().err.count("100%") == 1
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
     assert torch.equal(seed, torch.get_rng_state()) and type(model) is nn.Sequential
     assert all(parameter.grad is None for parameter in model.parameters())
@@ -67,6 +67,7 @@ CHAINS = {
     "strided": (lambda: unit(32, 32, 3, stride=2), 32, True),
     "folded, with a residual": (lambda: Bottleneck(64, 16), 64, True),
     "inference": (lambda: cw.nn.ResNetUnit(32, 32, 1).eval(), 32, False),
+    "depthwise in a unit": (lambda: unit(8, 8, 3, groups=8), 8, True),
     "depthwise by itself": (lambda: nn.Conv2d(8, 8, 3, stride=2, groups=8), 8, True),
 }
 
@@ -107,6 +108,8 @@ def planned_on_hopper(batch):
     x = torch.empty(batch, 8, 56, 56, device="meta", dtype=torch.bfloat16, requires_grad=True)
     with rehearse(DEVICES["sm_90"]) as rehearsal, cw.record() as calls:
         model(x).sum().backward()
+        model[0].requires_grad_(False)  # depthwise's weight gradient runs by itself where its input needs none
+        model(x.detach()).sum().backward()
     return {launch.kernel.__name__: launch.arguments for launch, _ in rehearsal.launches}, calls
 
 
@@ -115,7 +118,7 @@ def test_plans_stored_by_the_first_release_still_serve(monkeypatch):
     shutil.copytree(Path(__file__).with_name("tuned_plans_v1"), tuned.folder())
     for batch, is_tuned in (8, True), (10, True), (16, False):
         launched, calls = planned_on_hopper(batch)
-        assert (launched["conv_forward"]["num_stages"] == 5) == is_tuned
+        assert (launched.get("conv_forward", {}).get("num_stages") == 5) == is_tuned
         assert (launched["depthwise_sliding_weight_gradient"]["maxnreg"] == 200) == is_tuned
         assert ("tuning found the vendor faster" in {call.reason for call in calls}) == is_tuned
 

@@ -33,11 +33,11 @@ def check(unit, *inputs, **options):
 @pytest.mark.parametrize(("kernel", "stride"), [(1, 1), (1, 2), (3, 1), (3, 2)])
 def test_kernels_and_strides(kernel, stride, dtype):
     calls = check(*unit_and_inputs("shortcut", kernel, stride, dtype=dtype, act="silu"))
-    assert {kernel for _, kernel in ran(calls, "conv")} == {
-        "conv_forward",
-        "conv_data_gradient",
-        "conv_weight_gradient",
-    }
+    # The shortcut is 1×1 at the same stride.
+    streams = stride == 1 and dtype.itemsize == 2 and (DEVICE == "cpu" or torch.cuda.get_device_capability() == (9, 0))
+    families = ["pointwise"] * streams + ["conv"] * (kernel > 1 or not streams)
+    expected = {f"{family}_{stage}" for family in families for stage in ("forward", "data_gradient")}
+    assert {kernel for _, kernel in ran(calls, "conv")} == expected | {"conv_weight_gradient"}
     assert [call.op for call in calls if call.direction == "forward"] == ["conv", "batch_norm"] * 2
 
 

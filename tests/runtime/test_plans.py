@@ -2,6 +2,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import torch
 
 from convweld.runtime.plans import PlanCache
 
@@ -75,3 +76,13 @@ def test_threads_that_evict_each_other_get_their_own_plans():
             pool.map(lambda start: all(cache.get(build, i % 7) == [i % 7] for i in range(start, 5000)), range(4))
         )
     assert cache.info().size == 3
+
+
+def test_a_remembered_plan_is_recalled_only_for_like_tensors():
+    cache, x = PlanCache(4), torch.ones(2, 3)
+    cache.remember("hint", [x], "plan")
+    assert cache.recall("hint", [torch.zeros(2, 3)]) == "plan" and cache.recall("other", [x]) is None
+    unlike = [x.double(), x[:1], torch.ones(3, 2).t(), x.to("meta"), torch.nn.Parameter(x, requires_grad=False)]
+    assert [cache.recall("hint", [other]) for other in unlike] == [None] * 5
+    cache.clear()
+    assert cache.recall("hint", [x]) is None

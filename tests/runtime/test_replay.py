@@ -6,13 +6,14 @@ import ctypes
 import pytest
 import torch
 from torch import nn
+from torchvision.models.efficientnet import MBConv, MBConvConfig
 from torchvision.models.mobilenetv2 import InvertedResidual
 from torchvision.models.resnet import Bottleneck
 
 import convweld as cw
 from convweld.ops.conv import configs as conv_configs
 from convweld.ops.fold import configs as fold_configs
-from convweld.ops.unit import launch
+from convweld.ops.unit import autograd
 from convweld.runtime import plans, replay
 from convweld.runtime.registry import Kernel
 from tests.support.checks import DEVICE
@@ -46,14 +47,14 @@ def planned_runs(monkeypatch):
     monkeypatch.setattr(replay, "RUNS_BEFORE_WATCHING", 1)
     runs = []
     for name in ("forward", "backward"):
-        original = getattr(launch, name)
+        original = getattr(autograd, name)
 
         def counted(plan, layers, *rest, name=name, original=original):
             if not layers[0].norm.running_mean.is_meta:
                 runs.append(name)
             return original(plan, layers, *rest)
 
-        monkeypatch.setattr(launch, name, counted)
+        monkeypatch.setattr(autograd, name, counted)
     plans.cache.clear()
     yield runs
     plans.cache.clear()
@@ -84,6 +85,8 @@ BLOCKS = {
     "identity": lambda: Bottleneck(32, 8),
     "shortcut": lambda: Bottleneck(16, 8, 2, nn.Sequential(nn.Conv2d(16, 32, 1, 2, bias=False), nn.BatchNorm2d(32))),
     "inverted": lambda: InvertedResidual(8, 8, 1, 2),
+    "gated": lambda: MBConv(MBConvConfig(2, 3, 1, 8, 8, 1), 0.0, nn.BatchNorm2d),
+    "two blocks": lambda: nn.Sequential(Bottleneck(32, 8), Bottleneck(32, 8)),
 }
 
 

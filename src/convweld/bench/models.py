@@ -13,12 +13,13 @@ from torch import nn
 from convweld.bench import check, precompile, results, sides, timing, zoo
 from convweld.bench.errors import running_stock, summary
 from convweld.bench.sides import OURS, PEERS
-from convweld.bench.step import Case, Outcome, Step, initial_model, random_batch
+from convweld.bench.step import Case, Outcome, Step, calibrate, initial_model, random_batch
 from convweld.fusion.api import explain
 from convweld.runtime.context import record
 from convweld.runtime.replay import RUNS_BEFORE_WATCHING
 
 _ROUNDS = 5
+_CALIBRATING_IMAGES = 32
 _TITLES = {OURS: "convweld", "eager": "Eager", "compile": "torch.compile"}
 Entry = dict[str, Any]  # one side's figures for one model
 
@@ -80,11 +81,13 @@ def _baseline(case: Case, log: Callable[[str], None]) -> _Baseline:
     with running_stock(case.model, case.shape):
         batch = random_batch(case, sides.default_device())
         with sides.cudnn(benchmark=False, allow_tf32=False):
-            step = Step("eager", model, batch, torch.float64 if dtype is torch.float32 else torch.float32)
+            if case.mode != "training":
+                calibrate(model, batch[0][:_CALIBRATING_IMAGES])
+            step = Step("eager", model, batch, torch.float64 if dtype is torch.float32 else torch.float32, case.mode)
             step()
         exact = step.outcome()
         del step
-        step = Step("eager", model, batch, dtype)
+        step = Step("eager", model, batch, dtype, case.mode)
         first_seconds = timing.seconds(step)
         eager = step.outcome()
         # The first step's peak holds the workspaces that cuDNN tried.
@@ -120,10 +123,11 @@ def _noting_failure(entry: Entry) -> Iterator[None]:
 
 
 def _measure(side: str, baseline: _Baseline, entry: Entry, seconds: float) -> Step:
-    if side == "compile":
+    case = baseline.case
+    if side == "compile" or case.compiled:
         torch.compiler.reset()  # models share their classes' code, and each piece of code may only recompile so often
     memory, device = sides.Memory(), sides.default_device()
-    step = Step(side, baseline.model, random_batch(baseline.case, device), getattr(torch, baseline.case.dtype))
+    step = Step(side, baseline.model, random_batch(case, device), getattr(torch, case.dtype), case.mode, case.compiled)
     with record() as calls:
         first_seconds = timing.seconds(step)
     entry["first_step_s"] = baseline.eager_seconds if side == "eager" else first_seconds
@@ -185,6 +189,12 @@ def _progress(entry: Entry) -> str:
     return "; ".join([text.format(entry[key]) for key, text in formats.items() if key in entry] + _faults(entry))
 
 
+def remarks(row: dict[str, Any]) -> list[str]:
+    """How a row differs from plain training of a fused model."""
+    mode = {"frozen": ["frozen norms"], "inference": ["inference"]}.get(row.get("mode", ""), [])
+    return mode + ["ours compiled too"] * row.get("compiled", False)
+
+
 def table(report: dict[str, Any]) -> str:
     """A line for each side. A side with a fault gets no speed-up, and gives none."""
     entries = [entry for row in report["rows"] for entry in row["sides"].values()]
@@ -196,7 +206,7 @@ def table(report: dict[str, Any]) -> str:
     header += ["Images/s", "Peak GiB", *["First step, s"] * has_first_steps, "Norms fused", "Check"]
     lines = []
     for row in report["rows"]:
-        title = f"{row['model']}, {row['batch']}×{row['size']}², {row['dtype']}"
+        title = ", ".join([row["model"], f"{row['batch']}×{row['size']}²", row["dtype"], *remarks(row)])
         for side, entry in row["sides"].items():
             line, ours = [title if side == OURS else "", _TITLES[side]], row["sides"][OURS]
             for key in clocks:

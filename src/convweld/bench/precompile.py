@@ -1,11 +1,13 @@
 """Fill Inductor's and Triton's disk caches for many models side by side, each in a process that runs one step."""
 
+import json
 import os
 import subprocess
 import sys
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import astuple
 from typing import NamedTuple
 
 import torch
@@ -30,7 +32,7 @@ def run_all(jobs: Sequence[Job], log: Callable[[str], None]) -> dict[tuple[Case,
 
     def work(job: Job) -> None:
         case = job.case
-        command = [sys.executable, "-m", __name__, job.side, case.model, str(case.batch), str(case.size), case.dtype]
+        command = [sys.executable, "-m", __name__, job.side, json.dumps(astuple(case))]
         environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
         done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
         if done.returncode == 0:
@@ -74,12 +76,12 @@ def schedule(jobs: Sequence[Job], work: Callable[[Job], None], memory: int, work
         future.result()
 
 
-def _first_step(side: str, model: str, batch: str, size: str, dtype: str) -> float:
+def _first_step(side: str, case: Case) -> float:
     """cudnn.benchmark stays off: its choices are not kept on disk, and its trials take what memory is free."""
-    case = Case(model, int(batch), int(size), dtype)
-    step = Step(side, initial_model(model), random_batch(case, sides.default_device()), getattr(torch, dtype))
+    batch = random_batch(case, sides.default_device())
+    step = Step(side, initial_model(case.model), batch, getattr(torch, case.dtype), case.mode, case.compiled)
     return timing.seconds(step)
 
 
 if __name__ == "__main__":
-    print("seconds:", _first_step(*sys.argv[1:]))
+    print("seconds:", _first_step(sys.argv[1], Case(*json.loads(sys.argv[2]))))

@@ -18,16 +18,20 @@ def default_device() -> torch.device:
     return torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
-def prepare(side: str, model: nn.Module, device: torch.device) -> tuple[nn.Module, Callable[[Tensor], Tensor]]:
+def prepare(
+    side: str, model: nn.Module, device: torch.device, compiled: bool = False
+) -> tuple[nn.Module, Callable[[Tensor], Tensor]]:
     """A copy of the model on the device, set up as a user of this side would, and the function that runs it."""
     model = copy.deepcopy(model).to(device)
     if side == OURS:
-        return model, fuse(model)
+        return model, _compiled(fuse(model)) if compiled else fuse(model)
     model.to(memory_format=torch.channels_last)
-    if side != "compile":
-        return model, model
+    return model, _compiled(model) if side == "compile" else model
+
+
+def _compiled(model: nn.Module) -> Callable[[Tensor], Tensor]:
     # Inductor picks launch shapes by timing them. Picks that another process made on a busy GPU would slow this side.
-    return model, torch.compile(model, dynamic=False, options={"autotune_local_cache": False})
+    return torch.compile(model, dynamic=False, options={"autotune_local_cache": False})
 
 
 def autocast(device: torch.device, dtype: torch.dtype) -> torch.autocast:

@@ -11,6 +11,7 @@ from convweld.bench import sides, zoo
 
 CLASSES = 1000
 _LEARNING_RATE = 1e-3
+_FINE_TUNING_RATE = 1e-6  # with no norm to catch it, a higher one lets a random network diverge
 _NEVER = 1e-9
 
 
@@ -20,6 +21,8 @@ class Case:
     batch: int
     size: int
     dtype: str
+    mode: str = "training"  # or "frozen", with the norms fixed; or "inference"
+    compiled: bool = False  # our side is fused and then compiled
 
     @property
     def shape(self) -> tuple[int, int, int, int]:
@@ -37,6 +40,14 @@ class Outcome(NamedTuple):
 
 def initial_model(name: str) -> nn.Module:
     return steadied(zoo.create(name, CLASSES))
+
+
+@torch.no_grad()
+def calibrate(model: nn.Module, images: Tensor) -> None:
+    """Give the norms these images' statistics, as a trained model's fit its data."""
+    place = next(model.parameters()).device
+    torch.optim.swa_utils.update_bn([images], model.to(images.device))
+    model.to(place)
 
 
 def steadied(model: nn.Module) -> nn.Module:
@@ -88,26 +99,38 @@ def random_batch(case: Case, device: torch.device) -> tuple[Tensor, Tensor]:
 class Step:
     """Forward under autocast, cross-entropy, backward and fused SGD with momentum, on one side's copy of a model."""
 
-    def __init__(self, side: str, model: nn.Module, batch: tuple[Tensor, Tensor], dtype: torch.dtype) -> None:
+    def __init__(
+        self,
+        side: str,
+        model: nn.Module,
+        batch: tuple[Tensor, Tensor],
+        dtype: torch.dtype,
+        mode: str = "training",
+        compiled: bool = False,
+    ) -> None:
         self.images, self.labels = batch
         self.dtype = dtype
-        self.model, self._forward = sides.prepare(side, model, self.images.device)
+        self.model, self._forward = sides.prepare(side, model, self.images.device, compiled)
+        self.model.train(mode != "inference")
+        for norm in _norms(self.model) if mode == "frozen" else ():
+            norm.eval().requires_grad_(False)
         if dtype is torch.float64:
             self.model.double()
             self.images = self.images.double()
         # float16 gradients underflow unless the loss is scaled. A fixed scale never skips a step.
         self._scale = 256.0 if dtype is torch.float16 else 1.0
-        self._optimizer = torch.optim.SGD(
-            self.model.parameters(), lr=_LEARNING_RATE / self._scale, momentum=0.9, fused=True
-        )
+        rate = _FINE_TUNING_RATE if mode == "frozen" else _LEARNING_RATE
+        self._optimizer = torch.optim.SGD(self.model.parameters(), lr=rate / self._scale, momentum=0.9, fused=True)
 
     def __call__(self) -> None:
-        self._optimizer.zero_grad()
-        with sides.autocast(self.images.device, self.dtype):
+        if trains := self.model.training:
+            self._optimizer.zero_grad()
+        with sides.autocast(self.images.device, self.dtype), torch.set_grad_enabled(trains):
             outputs = self._forward(self.images)
             loss = F.cross_entropy(outputs, self.labels)
-        (loss if self._scale == 1 else loss * self._scale).backward()
-        self._optimizer.step()
+        if trains:
+            (loss if self._scale == 1 else loss * self._scale).backward()
+            self._optimizer.step()
         self._loss, self._outputs = loss.detach(), outputs.detach()
 
     def outcome(self) -> Outcome:

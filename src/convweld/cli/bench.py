@@ -2,6 +2,7 @@
 
 import importlib
 import os
+from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -21,6 +22,12 @@ Out = Annotated[Path | None, typer.Option(help="Write the results to this JSON f
 Quick = Annotated[bool, typer.Option("--quick", help="Run only a few cases.")]
 
 
+class Mode(StrEnum):
+    training = "training"
+    frozen = "frozen"
+    inference = "inference"
+
+
 @app.command()
 def models(
     model: Annotated[
@@ -37,6 +44,10 @@ def models(
     graph: Annotated[bool, typer.Option("--graph", help="Also replay each side as a CUDA graph.")] = False,
     seconds: Annotated[float, typer.Option(min=0, help="About how long to time each side.")] = 5.0,
     out: Out = None,
+    mode: Annotated[
+        Mode, typer.Option(help="frozen trains with every norm fixed; inference runs forward.")
+    ] = Mode.training,
+    compiled: Annotated[bool, typer.Option("--compiled", help="Apply torch.compile to our side too.")] = False,
 ) -> None:
     """Check, then time, a whole training step."""
     device = sides.default_device()
@@ -52,7 +63,8 @@ def models(
     command = " ".join(["convweld bench models", *(f"--model {name}" for name in names)])
     command += f" --batch {batch} --size {size} --dtype {dtype} --peers {','.join(chosen) or 'none'}"
     command += " --graph" * graph + f" --seconds {seconds:g}" * (seconds != 5)
-    cases = [Case(name, batch, size, dtype.value) for name in names]
+    command += f" --mode {mode}" * (mode != Mode.training) + " --compiled" * compiled
+    cases = [Case(name, batch, size, dtype.value, mode.value, compiled) for name in names]
     report = suite.run(command, cases, chosen, graph=graph, seconds=seconds, log=note, save=lambda r: _save(out, r))
     typer.echo(suite.table(report))
     if sentence := no_speed_up(device):

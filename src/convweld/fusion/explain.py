@@ -94,9 +94,9 @@ class Observer:
 
 
 def _formula(site: Site) -> str:
-    pattern, steps = site.pattern, []
-    for (conv, _, _), act in zip(site.layers, pattern.acts, strict=False):
-        steps += ["conv" if conv is not None else "", "norm", act.name]
+    pattern, steps, gated = site.pattern, [], {gate[0] for gate in site.gates}
+    for index, act in enumerate(pattern.acts):
+        steps += ["conv" * (site.layers[index][0] is not None), "norm", act.name, "squeeze-excite" * (index in gated)]
     steps += ["max-pool" if pattern.pool else "", "drop-path" if site.drop_path is not None else ""]
     steps += ["add conv-norm shortcut" if pattern.shortcut else "add" if site.adds else "", pattern.after.name]
     return ", ".join(step for step in steps if step not in ("", "none"))

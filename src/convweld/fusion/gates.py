@@ -1,16 +1,20 @@
 """Finding global means in a traced graph, and the products that make them a squeeze-and-excitation."""
 
 import operator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import fx
 
-from convweld.fusion.roles import call_of
+from convweld.fusion.roles import Role, call_of, role_of
+from convweld.fusion.standins import Untraceable
+from convweld.ops.batch_norm.problem import Activation
 from convweld.ops.excite.api import Squeezed, excite, squeeze
 
 _PRODUCTS = (operator.mul, torch.mul, "mul")
+_SQUASHES = {torch.sigmoid: "sigmoid", F.sigmoid: "sigmoid", "sigmoid": "sigmoid", "sigmoid_": "sigmoid"}
+_SQUASHES |= {F.hardsigmoid: "hardsigmoid"}
 
 
 def _averaged(node: fx.Node) -> Any:
@@ -23,6 +27,53 @@ def _averaged(node: fx.Node) -> Any:
         return args[0]
     over_pixels = len(rest) == 2 and rest[0] in ((2, 3), [2, 3], (-2, -1), [-2, -1]) and rest[1] is True
     return args[0] if callee in ("mean", torch.mean) and over_pixels else None
+
+
+class GateMatch(NamedTuple):
+    """x · squash(expand(act(reduce(mean(x))))), whose values nothing else reads."""
+
+    x: fx.Node
+    nodes: list[fx.Node]
+    settings: tuple[int, int, Activation, Activation]  # the slots of reduce and expand; act and squash
+
+
+def _squashed(node: fx.Node) -> tuple[Any, str | None]:
+    if role := node.meta.get("role"):
+        return role.operands[:1] and role.operands[0], role.detail if role.detail in (
+            "sigmoid",
+            "hardsigmoid",
+        ) else None
+    callee, args = call_of(node)
+    return (args[0], _SQUASHES.get(callee)) if args and "out" not in node.kwargs else (None, None)
+
+
+def _linear(node: Any) -> Role | None:
+    """The role of a convolution that is a plain product. Reading its settings guards them."""
+    role = role_of(node) if isinstance(node, fx.Node) else None
+    if role is None or role.kind != "conv" or role.detail:
+        return None
+    conv = node.meta["module"]
+    try:
+        plain = (conv.kernel_size, conv.stride, conv.padding, conv.groups) == ((1, 1), (1, 1), (0, 0), 1)
+    except Untraceable:
+        return None
+    return role if plain else None
+
+
+def gate_ending_at(product: fx.Node) -> GateMatch | None:
+    callee, operands = call_of(product)
+    if callee not in _PRODUCTS or len(operands) != 2 or product.kwargs:
+        return None
+    for x, factors in operands, operands[::-1]:
+        logits, squash = _squashed(factors) if isinstance(factors, fx.Node) else (None, None)
+        expand = _linear(logits) if squash else None
+        act = expand and role_of(expand.operands[0])
+        reduce = _linear(act.operands[0]) if act and act.kind == "act" else None
+        if squash and expand and act and reduce and _averaged(reduce.operands[0]) is x and len(x.users) == 2:
+            nodes: list[Any] = [reduce.operands[0], act.operands[0], expand.operands[0], logits, factors]
+            if all(len(node.users) == 1 for node in nodes):
+                return GateMatch(x, [*nodes, product], (reduce.slot, expand.slot, act.detail, Activation(squash)))
+    return None
 
 
 def _mean(squeezed: Squeezed | None, stock: Any, *args: Any, **kwargs: Any) -> Any:

@@ -23,6 +23,8 @@ _BY_TYPE: dict[type, str] = {
     nn.MaxPool2d: "max_pool",
     nn.AvgPool2d: "pure",
     nn.AdaptiveAvgPool2d: "pure",
+    nn.Sigmoid: "sigmoid",
+    nn.Hardsigmoid: "hardsigmoid",
     nn.Softmax: "softmax",
     nn.LogSoftmax: "softmax",
     nn.Softmax2d: "softmax",
@@ -125,5 +127,5 @@ def max_pool(read: Any) -> MaxPool | None:
     """A MaxPool2d's window, if our kernels serve it. They unroll the taps, so it has to be small."""
     pool = MaxPool(pair(read.kernel_size), pair(read.stride), pair(read.padding))
     plain = pair(read.dilation) == (1, 1) and not (read.ceil_mode or read.return_indices)
-    fits = all(0 <= 2 * padding <= size <= 3 and stride > 1 for size, stride, padding in zip(*pool, strict=True))
+    fits = all(0 <= 2 * padding <= size <= 3 and 1 < stride <= 3 for size, stride, padding in zip(*pool, strict=True))
     return pool if plain and fits else None

@@ -1,10 +1,11 @@
 """Finding chains in a traced graph."""
 
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import fx
 
+from convweld.fusion.gates import GateMatch, gate_ending_at
 from convweld.fusion.roles import Role, role_of, takes_any_rank
 from convweld.ops.batch_norm.problem import Activation, MaxPool
 
@@ -16,6 +17,7 @@ class Link(NamedTuple):
     conv: Role | None
     norm: Role
     act: Activation
+    gate: Any = None  # a GateMatch's settings
 
 
 @dataclass(eq=False)
@@ -29,12 +31,18 @@ class Match:
     shortcut: Link | None = None
     adds_in_place: bool = False
     after: Activation = field(default_factory=Activation)
+    private: bool = False  # the source is another chain's result, and nothing else reads it
 
     @property
     def is_open(self) -> bool:
         """Whether more can follow the last layer."""
         lone_sync_norm = self.links[0].conv is None and takes_any_rank(self.links[0].norm)
         return not (self.pool or self.added or lone_sync_norm)
+
+    @property
+    def takes_a_layer(self) -> bool:
+        """A layer with no activation ends a block, and the next block does better whole than cut after its first."""
+        return len(self.links) + (self.links[-1].act.name == "none") < MOST_LAYERS
 
 
 class _Matcher:
@@ -87,7 +95,7 @@ class _Matcher:
             return
         link = Link(self.roles[source], role, Activation())
         before = self.open_chain(self.roles[source].operands[0])
-        if before and len(before.links) < MOST_LAYERS and self.extend(before, source, node):
+        if before and before.takes_a_layer and self.extend(before, source, node):
             before.links.append(link)
         else:
             self.ends[node] = Match(self.roles[source].operands[0], [source, node], [link])
@@ -103,15 +111,22 @@ class _Matcher:
                 match.links[-1] = match.links[-1]._replace(act=role.detail)
 
     def max_pool(self, node: fx.Node, role: Role) -> None:
-        if (match := self.open_chain(role.operands[0])) and self.extend(match, node):
+        if (match := self.open_chain(role.operands[0])) and not match.links[-1].gate and self.extend(match, node):
             match.pool = role.detail
+
+    def gate(self, gate: GateMatch) -> None:
+        match = self.ends.get(gate.x)
+        if match and match.is_open and not match.links[-1].gate and self.extend(match, *gate.nodes):
+            match.links[-1] = match.links[-1]._replace(gate=gate.settings)
 
     def add(self, node: fx.Node, role: Role) -> None:
         sides = []
         for operand, other in (role.operands, role.operands[::-1]):
             dropped = [operand] if self.kind(operand) == "drop_path" and len(operand.users) == 1 else []
             match = self.open_chain(self.roles[operand].operands[0] if dropped else operand)
-            if match and operand is not other and (not role.in_place or self.is_private(role.operands[0])):
+            if match is None or match.links[-1].gate or operand is other:
+                continue
+            if not role.in_place or self.is_private(role.operands[0]):
                 sides.append((match, dropped, other))
         if not sides:
             return
@@ -133,7 +148,11 @@ class _Matcher:
 def find_chains(graph: fx.Graph) -> list[Match]:
     """Every norm in the graph, each in one chain, in the order in which the chains run."""
     matcher = _Matcher(graph)
-    for node, role in matcher.roles.items():
-        if role.kind in ("norm", "act", "max_pool", "add"):
-            getattr(matcher, role.kind)(node, role)
+    for node in matcher.order:
+        if (kind := matcher.kind(node)) in ("norm", "act", "max_pool", "add"):
+            getattr(matcher, kind)(node, matcher.roles[node])
+        elif gate := gate_ending_at(node):
+            matcher.gate(gate)
+    for match in matcher.ends.values():
+        match.private = match.source in matcher.ends and match.source.users.keys() <= set(match.nodes)
     return sorted(matcher.ends.values(), key=lambda match: matcher.position[match.nodes[-1]])

@@ -18,7 +18,7 @@ class Role(NamedTuple):
     kind: str  # "conv", "norm", "act", "add", "max_pool", "drop_path", or "pure" for any other call with no effects
     operands: tuple[Any, ...] = ()
     slot: int = -1  # of the module
-    detail: Any = None  # an Activation; a MaxPool; whether a convolution pads "same"; the norm module; "global mean"
+    detail: Any = None  # an Activation; a MaxPool; whether a convolution pads "same"; the norm; a pure call's name
     in_place: bool = False
 
 
@@ -28,6 +28,7 @@ def _module_node(
     """A call of the module, which the matcher may take into a chain."""
     node = tracer.create_proxy("call_function", leaves.runner(value_of(module), module), (module, x), {}).node
     node.meta["role"] = Role(kind, (x.node,), tracer.guards.slot(name_of(module)), detail, in_place)
+    node.meta["module"] = module
     return tracer.marked(node, tensor=True)
 
 
@@ -76,6 +77,10 @@ def record(tracer: Tracer, kind: str, module: Reference, /, *args: Any, **kwargs
         return _module_node(tracer, "drop_path", module, x)
     if kind == "pure" and getattr(module, "output_size", None) in (1, (1, 1), [1, 1]):
         return _module_node(tracer, "pure", module, x, "global mean")
+    if kind in ("sigmoid", "hardsigmoid") and not getattr(module, "inplace", False):
+        return _module_node(tracer, "pure", module, x, kind)
+    if kind == "hardsigmoid":
+        return tracer.replay(Reference(tracer, tracer.guards.constant(F.hardsigmoid), F.hardsigmoid), (x, True), {})
     if kind in ("pure", "conv", "conv_same", "conv1d", "softmax"):
         return _module_node(tracer, "pure", module, x)
     return tracer.replay(module, (x,), {})

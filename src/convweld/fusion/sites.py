@@ -9,8 +9,9 @@ from convweld.fusion.match import Match
 from convweld.fusion.scope import scope
 from convweld.nn._layers import read_layer
 from convweld.ops.common.tensors import autocast_dtype, compute_dtype
+from convweld.ops.gate.problem import Gate
 from convweld.ops.unit.api import run_chain
-from convweld.ops.unit.chain import Pattern
+from convweld.ops.unit.chain import Layer, Pattern
 
 
 class Site(NamedTuple):
@@ -20,9 +21,12 @@ class Site(NamedTuple):
     layers: tuple[tuple[int | None, int, bool], ...]  # convolution, norm, and whether the former pads "same"
     drop_path: int | None
     adds: bool
+    gates: tuple[tuple[Any, ...], ...]  # a layer's index, then a GateMatch's settings
+    private: bool
 
     def modules(self, live: tuple[Any, ...]) -> tuple[Any, ...]:
-        return tuple(live[slot] for layer in self.layers for slot in layer[:2] if slot is not None)
+        slots = [slot for layer in self.layers for slot in layer[:2] if slot is not None]
+        return tuple(live[slot] for slot in (*slots, *(slot for gate in self.gates for slot in gate[1:3])))
 
 
 def site_of(match: Match, channels_last: bool) -> Site:
@@ -33,20 +37,25 @@ def site_of(match: Match, channels_last: bool) -> Site:
         for link in (*match.links, match.shortcut)
         if link
     )
-    return Site(pattern, layers, match.drop_path.slot if match.drop_path else None, match.added is not None)
+    gates = tuple((index, *link.gate) for index, link in enumerate(match.links) if link.gate)
+    drop_path = match.drop_path.slot if match.drop_path else None
+    return Site(pattern, layers, drop_path, match.added is not None, gates, match.private)
 
 
 def run_site(site: Site, live: tuple[Any, ...], x: Tensor, z: Any) -> Tensor:
-    pattern, slots, drop_path, _ = site
+    pattern, slots, drop_path, _, gates, private = site
     if slots[0][0] is None and x.dim() not in (0, 1, 4) and isinstance(live[slots[0][1]], torch.nn.SyncBatchNorm):
         as_map = x.flatten(2)[..., None] if x.dim() > 2 else x[..., None, None]
         return run_site(site._replace(pattern=pattern._replace(channels_last=False)), live, as_map, z).reshape(x.shape)
     layers = [read_layer(None if conv is None else live[conv], live[norm], same) for conv, norm, same in slots]
+    for index, reduce, expand, act, squash in gates:
+        gate = Gate(live[reduce].weight, live[reduce].bias, live[expand].weight, live[expand].bias, act, squash)
+        layers[index] = Layer._make((*layers[index][:4], gate))
     sample_scale = None
     if drop_path is not None:  # the module itself draws its factors, so they are the ones that stock would draw
         dtype = compute_dtype(x.dtype, autocast_dtype(x.device.type))
         sample_scale = live[drop_path](x.new_ones((x.shape[0], 1, 1, 1), dtype=dtype))
     if scope.observer:
         with scope.observer.running(site.modules(live), site):
-            return run_chain(pattern, layers, x, z, sample_scale)
-    return run_chain(pattern, layers, x, z, sample_scale)
+            return run_chain(pattern, layers, x, z, sample_scale, private=private)
+    return run_chain(pattern, layers, x, z, sample_scale, private=private)

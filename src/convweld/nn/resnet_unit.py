@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from convweld.nn._layers import has_global_hooks, is_watched, pair, read_layer
 from convweld.ops.batch_norm.problem import ACTIVATIONS, Activation
 from convweld.ops.batch_norm.reference import activate
+from convweld.ops.common.sizes import output_sides
 from convweld.ops.unit.api import run_chain
 from convweld.ops.unit.chain import Layer, Pattern
 from convweld.runtime.errors import InputError
@@ -29,11 +30,7 @@ def _is_fusable(conv: Any, norm: Any) -> bool:
 def _output_shape(layer: Layer, shape: torch.Size) -> tuple[int, ...]:
     assert layer.weight is not None and layer.window is not None
     window, taps = layer.window, layer.weight.shape[2:]
-    padding = window.sides(shape[2:], taps)
-    sides = [
-        (shape[2 + axis] + sum(padding[axis]) - window.dilation[axis] * (taps[axis] - 1) - 1) // window.stride[axis] + 1
-        for axis in (0, 1)
-    ]
+    sides = output_sides(shape[2:], taps, window.stride, window.sides(shape[2:], taps), window.dilation)
     return shape[0], layer.weight.shape[0], *sides
 
 

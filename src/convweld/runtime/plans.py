@@ -2,12 +2,18 @@
 
 import threading
 from collections import OrderedDict
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
 
 from convweld.runtime import settings
 
 Plan = TypeVar("Plan")
+
+# Dynamo's check of many tensors' types, devices, dtypes, shapes and strides, in one call.
+_TensorGuards = getattr(torch._C._dynamo.guards, "TensorGuards", None)
 
 
 class CacheInfo(NamedTuple):
@@ -23,6 +29,7 @@ class PlanCache:
     def __init__(self, capacity: int) -> None:
         self._capacity = capacity
         self._plans: OrderedDict[Hashable, Any] = OrderedDict()
+        self._shortcuts: dict[Hashable, tuple[Callable[..., bool], Any]] = {}
         self._lock = threading.Lock()
         self._hits = self._misses = 0
 
@@ -46,6 +53,25 @@ class PlanCache:
                 self._plans.popitem(last=False)
         return plan
 
+    def recall(self, hint: Hashable, tensors: Sequence[Tensor]) -> Any:
+        """The plan last remembered with this hint, if its tensors were like these; else None.
+
+        Describing two dozen tensors in Python costs as much as launching half a dozen kernels.
+        """
+        found = self._shortcuts.get((hint, settings.fingerprint()))
+        if found is None or not found[0](*tensors):
+            return None
+        self._hits += 1
+        return found[1]
+
+    def remember(self, hint: Hashable, tensors: Sequence[Tensor], plan: Any) -> None:
+        """The hint holds all that the plan depends on, the tensors aside."""
+        if _TensorGuards is not None:
+            if len(self._shortcuts) >= self._capacity:
+                self._shortcuts.clear()
+            guards = _TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+            self._shortcuts[hint, settings.fingerprint()] = guards.check, plan
+
     def plans(self) -> list[Any]:
         return list(self._plans.copy().values())
 
@@ -55,6 +81,7 @@ class PlanCache:
     def clear(self) -> None:
         with self._lock:
             self._plans.clear()
+            self._shortcuts.clear()
             self._hits = self._misses = 0
 
 

@@ -99,8 +99,20 @@ def test_awkward_shapes(shape):
 
 @pytest.mark.parametrize("training", [True, False])
 @pytest.mark.parametrize("window", [(3, 2, 1), (2, 2, 0), (3, 2, 0), ((3, 2), (3, 2), (1, 0))])
-def test_max_pool(window, training):
-    model = randomized(nn.Sequential(nn.BatchNorm2d(20), nn.ReLU(), nn.MaxPool2d(*window))).train(training)
+@pytest.mark.parametrize("act", [nn.ReLU, nn.Identity, nn.SiLU])
+def test_max_pool(window, training, act):
+    model = randomized(nn.Sequential(nn.BatchNorm2d(20), act(), nn.MaxPool2d(*window))).train(training)
     model[0].weight.data[::3] *= -1
+    model[0].weight.data[1] = 0  # every tap ties, and the first wins
     calls = assert_step_conforms(model, feature_map(3, 20, 9, 8))
     assert [call.kernel for call in calls] == ["norm_pool", "norm_pool_input_gradient"]
+
+
+@pytest.mark.parametrize("value", [torch.nan, torch.inf, -torch.inf])
+def test_max_pool_passes_on_what_is_not_finite(value):
+    model, x = randomized(nn.Sequential(nn.BatchNorm2d(2), nn.MaxPool2d(3, 2, 1))).eval(), feature_map(1, 2, 8, 8)
+    model[0].weight.data[1] *= -1
+    x[:, :, :2, :2] = x[:, :, 5, 4] = value
+    with torch.no_grad(), cw.backend("triton"):
+        expected = model(x)
+        torch.testing.assert_close(cw.fuse(model)(x), expected, equal_nan=True)

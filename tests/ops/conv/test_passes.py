@@ -6,6 +6,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from convweld.ops.batch_norm.problem import Activation
+from convweld.ops.batch_norm.reference import through_mask
+from convweld.ops.conv.configs import streams
 from convweld.ops.conv.passes import plan_passes
 from convweld.ops.conv.problem import ConvProblem
 from convweld.runtime.device import describe
@@ -95,6 +98,31 @@ def test_shapes(shape, backend):
 )
 def test_half_precision(shape, dtype):
     check(problem_of(*SHAPES[shape], dtype=dtype))
+
+
+@pytest.mark.parametrize(("channels", "filters"), [(8, 8), (16, 96), (144, 24), (64, 256), (256, 56)])
+@pytest.mark.parametrize("accumulates", [False, True])
+def test_streamed(channels, filters, accumulates):
+    problem = problem_of((3, channels, 19, 11), filters, (1, 1), (1, 1), dtype=torch.bfloat16, accumulates=accumulates)
+    if not streams(problem, "forward"):
+        pytest.skip("needs Hopper")
+    assert [stage.call.kernel for stage in plan_passes(problem, "triton")[1:3]] == [
+        "pointwise_forward",
+        "pointwise_data_gradient",
+    ]
+    check(problem)
+
+
+@pytest.mark.parametrize("shape", ["several tiles each way", "strided, odd sides", "33 channels"])
+@pytest.mark.parametrize("dtype", FLOATS[:2])
+def test_the_data_gradient_applies_a_mask(shape, dtype):
+    problem = problem_of(*SHAPES[shape], dtype=dtype, accumulates=True, overwrites=False)
+    passes, (batch, channels, height, width) = plan_passes(problem, "triton"), problem.input
+    x, dy = (feature_map(*sizes, dtype=dtype) for sizes in (problem.input, problem.output))
+    w = passes.prepare(x, torch.randn(problem.weight, device=DEVICE))[1]
+    mask = torch.randint(256, (batch * height * width, -(-channels // 32) * 4), dtype=torch.uint8, device=DEVICE)
+    expected = through_mask(passes.data_gradient.run(dy, w, x), mask, Activation("relu"))
+    torch.testing.assert_close(passes.data_gradient.run(dy, w, x, mask), expected)
 
 
 @pytest.mark.parametrize("overwrites", [True, False])

@@ -4,15 +4,17 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from convweld.ops.batch_norm.problem import Activation
 from convweld.ops.conv.problem import ConvProblem
 from convweld.ops.depthwise import configs
-from convweld.ops.depthwise.passes import plan_passes
+from convweld.ops.depthwise.passes import joins_gradients, plan_gradients, plan_passes
 from convweld.runtime import context
 from convweld.runtime.device import describe
 from convweld.runtime.rehearsal import rehearse
 from tests.ops.depthwise.support import evaluate, merged, operands, ours, stock, unit_passes
 from tests.support.checks import DEVICE, assert_conforms, backends
 from tests.support.targets import DEVICES
+from tests.support.training import feature_map
 
 
 @pytest.mark.parametrize(
@@ -64,6 +66,32 @@ def test_moments_describe_the_rounded_output(shape, dtype, offset, geometry):
     torch.testing.assert_close(mean, y.double().mean((0, 2, 3)), rtol=1e-6, atol=1e-6)
     # A part's mean is a float32, which at 1e4 resolves a thousandth of this data's deviation.
     torch.testing.assert_close(variance, y.double().var((0, 2, 3), correction=0), rtol=1e-5 + offset * 1e-7, atol=0)
+
+
+@pytest.mark.parametrize("before", ["none", "relu6"])
+@pytest.mark.parametrize(
+    ("shape", "stride", "padding"),
+    [
+        ((3, 34, 5, 16), 1, ((1, 1), (1, 1))),
+        ((1, 2, 41, 7), 1, ((0, 0), (2, 2))),
+        ((2, 66, 1, 1), 1, ((1, 1), (1, 1))),
+        ((3, 6, 9, 10), 2, ((1, 1), (1, 1))),
+        ((1, 4, 44, 4), 2, ((0, 1), (0, 1))),
+        ((2, 2, 6, 3), 2, ((0, 0), (3, 3))),
+    ],
+)
+def test_both_gradients_from_one_kernel(shape, stride, padding, before):
+    x, weight, _ = operands(shape, (3, 3), torch.bfloat16, "channels_last")
+    x, geometry = (3 * x).clamp(0, 6), {"stride": (stride, stride), "padding": padding}
+    described = (tuple(x.shape), tuple(weight.shape), weight.dtype, weight.stride())
+    problem = ConvProblem(describe(x.device), x.dtype, *described, groups=shape[1], **geometry)
+    assert joins_gradients(problem, "triton")
+    dy, w = feature_map(*problem.output, dtype=x.dtype), plan_passes(problem, "triton").prepare(x, weight)[1]
+    dx, dw = plan_gradients(problem, Activation(before))(x, dy, w)
+    usual, exact = (evaluate(stock, (x.to(to), weight.to(to)), dy, **geometry) for to in (x.dtype, torch.float64))
+    passed = (x > 0) & (x < 6) if before == "relu6" else 1
+    assert_conforms(dx, usual[1] * passed, exact[1] * passed, "dx")
+    assert_conforms(dw, usual[2], exact[2], "dw")
 
 
 def test_moments_come_in_few_parts():

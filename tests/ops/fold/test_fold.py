@@ -9,8 +9,6 @@ from torchvision.models.mobilenetv2 import InvertedResidual
 from torchvision.models.resnet import Bottleneck
 
 import convweld as cw
-from convweld.ops.fold import configs
-from convweld.runtime import plans
 from convweld.runtime.rehearsal import rehearse
 from tests.support.checks import assert_conforms, ran
 from tests.support.targets import DEVICES
@@ -19,16 +17,10 @@ from tests.support.training import assert_step_conforms, feature_map, noise, ran
 HALVES = [torch.bfloat16, torch.float16]
 
 
-@pytest.fixture
-def always(monkeypatch):
-    monkeypatch.setattr(configs, "pays", lambda problem: problem.filters > problem.channels)
-    plans.cache.clear()
-    yield
-    plans.cache.clear()
-
-
 def check(model, *inputs, **options):
-    calls = assert_step_conforms(randomized(model), *inputs, autocast=inputs[0].dtype, **options)
+    """Weights that 16 bits hold exactly: rounding them would flip activations by chance, here and in stock."""
+    model = randomized(model).to(inputs[0].dtype).float()
+    calls = assert_step_conforms(model, *inputs, autocast=inputs[0].dtype, **options)
     assert {("triton", "fold_weight_gradient"), ("triton", "fold_data_gradient")} <= ran(calls, "conv")
     return calls
 
@@ -42,7 +34,7 @@ def test_units(always, variant, act, training, dtype):
     unit = cw.nn.ResNetUnit(24, 72, 1, act=act, fuse_add=variant == "add", has_shortcut=variant == "shortcut")
     others = {"plain": [], "add": [72], "shortcut": [24]}[variant]
     calls = check(unit.train(training), *(feature_map(3, channels, 7, 9, dtype=dtype) for channels in [24, *others]))
-    assert ("triton", "fold_moments" if training else "conv_forward") in ran(calls, "batch_norm")
+    assert ("triton", "fold_moments" if training else "pointwise_normalized") in ran(calls, "batch_norm")
 
 
 @pytest.mark.parametrize(("channels", "filters", "side"), [(5, 19, 6), (16, 32, 30), (136, 160, 6)])

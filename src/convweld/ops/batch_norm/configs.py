@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from convweld.ops.batch_norm.problem import MASKED, NormProblem
+from convweld.ops.batch_norm.problem import NormProblem
 from convweld.ops.common.sizes import ceil_div, fitting_block
 
 
@@ -11,6 +11,7 @@ class Tile(NamedTuple):
     threads: int
     programs_per_processor: int = 0  # for kernels that loop over rows
     widest: int = 128  # channels
+    stages: int = 1  # of that loop's pipeline
 
 
 class Layout(NamedTuple):
@@ -20,10 +21,9 @@ class Layout(NamedTuple):
     grid: tuple[int, int]  # row programs, channel tiles
 
 
-MOMENTS = Tile(4096, 128, programs_per_processor=4, widest=64)
-MASKING = Tile(2048, 128, programs_per_processor=6)
-MASKING_WITH_SHORTCUT = Tile(2048, 256, programs_per_processor=4)
-POOLING = Tile(1024, 128)
+MOMENTS = Tile(2048, 128, programs_per_processor=4, stages=5)
+POOLING = Tile(512, 64)
+UNPOOLING = Tile(256, 32)
 
 
 def elementwise_tile(problem: NormProblem) -> Tile:
@@ -35,9 +35,11 @@ def sums_tile(problem: NormProblem) -> Tile:
     tail = problem.tail
     if tail.rereads_residual:
         return Tile(1024, 128, programs_per_processor=4)
-    if tail.keeps_mask or tail.act.name not in (*MASKED, "none"):
+    if tail.keeps_mask:
         return Tile(2048, 256, programs_per_processor=4)
-    return Tile(4096, 128, programs_per_processor=4, widest=64)
+    if problem.channels % 64:
+        return Tile(1024, 128, programs_per_processor=6, widest=32 if problem.channels < 128 else 64, stages=3)
+    return Tile(2048, 128, programs_per_processor=3, stages=3)
 
 
 def lay_out(problem: NormProblem, rows: int, tile: Tile) -> Layout:

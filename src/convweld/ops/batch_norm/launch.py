@@ -29,6 +29,7 @@ def _over_rows(kernel: Any, problem: NormProblem, rows: int, tile: configs.Tile,
         "channels": problem.channels,
         "sample_rows": rows // problem.shape[0],
         "parts": layout.grid[0],
+        "STAGES": tile.stages if problem.device.kind == "cuda" else 1,
         "ACT": tuple(problem.tail.act),
         "AFTER": tuple(problem.tail.after),
         "ALIGN": alignment(problem.channels),
@@ -48,19 +49,19 @@ def _over_parts(kernel: Any, problem: NormProblem, **arguments: Any) -> Launch:
     )  # fmt: skip
 
 
-def _over_windows(kernel: Any, problem: NormProblem, height: int, width: int) -> Launch:
+def _over_windows(kernel: Any, problem: NormProblem, tile: configs.Tile, height: int, width: int) -> Launch:
     """Bind a pooling kernel whose rows are the pixels of a height × width grid."""
     assert problem.tail.pool
     size, stride, padding = problem.tail.pool
     return _over_rows(
-        kernel, problem, problem.shape[0] * height * width, configs.POOLING,
+        kernel, problem, problem.shape[0] * height * width, tile,
         height=problem.shape[2], width=problem.shape[3], out_height=problem.output[2], out_width=problem.output[3],
         **grid_dividers(height, width), SIZE=size, STRIDE=stride, PADDING=padding,
     )  # fmt: skip
 
 
 def empty_mask(problem: NormProblem, device: torch.device) -> Tensor:
-    return torch.empty((problem.rows, ceil_div(problem.channels, 8)), dtype=torch.uint8, device=device)
+    return torch.empty(problem.mask_shape, dtype=torch.uint8, device=device)
 
 
 def blank_gradients(norm: Norm, conv_bias: Tensor | None) -> list[Tensor | None]:
@@ -76,7 +77,7 @@ class Forward:
         self._finalize = _over_parts(forward.norm_finalize, problem, CUMULATIVE=problem.cumulative)
         if problem.tail.pool:
             self.kernel = "norm_pool"
-            self._apply = _over_windows(pool.norm_pool, problem, *problem.output[2:])
+            self._apply = _over_windows(pool.norm_pool, problem, configs.POOLING, *problem.output[2:])
         else:
             self.kernel = "norm_apply"
             self._apply = _over_rows(forward.norm_apply, problem, problem.rows, configs.elementwise_tile(problem))
@@ -144,12 +145,12 @@ class Backward:
         self._finalize = _over_parts(backward.norm_gradient_finalize, problem)
         if problem.tail.pool:
             self.kernel = "norm_pool_input_gradient"
-            self._gradient = _over_windows(pool.norm_pool_input_gradient, problem, *problem.shape[2:])
+            _, strides, paddings = problem.tail.pool
+            cells = (ceil_div(problem.shape[2 + axis] + paddings[axis], strides[axis]) for axis in (0, 1))
+            self._gradient = _over_windows(pool.norm_pool_input_gradient, problem, configs.UNPOOLING, *cells)
         else:
             self.kernel = "norm_input_gradient"
-            self._gradient = _over_rows(
-                backward.norm_input_gradient, problem, problem.rows, configs.elementwise_tile(problem)
-            )
+            self._gradient = self._elementwise(backward.norm_input_gradient)
 
     def sums(self, gradient: Tensor, operands: Operands, winning_y: Tensor | None) -> tuple[Tensor, Tensor | None]:
         """Per-channel parts for this norm and for the residual's."""
@@ -161,19 +162,22 @@ class Backward:
         self._sums(gradient, *operands, sums, residual_sums)
         return sums, residual_sums
 
+    def _elementwise(self, kernel: Any) -> Launch:
+        return _over_rows(kernel, self.problem, self.problem.rows, configs.elementwise_tile(self.problem))
+
     @cached_property
     def _mask(self) -> Launch:
-        tile = configs.MASKING_WITH_SHORTCUT if self.problem.tail.residual_normed else configs.MASKING
-        return _over_rows(backward.norm_mask_gradient, self.problem, self.problem.rows, tile)
+        return self._elementwise(backward.norm_mask_gradient)
 
-    def masked_with_sums(
-        self, gradient: Tensor, mask: Tensor | None, y: Tensor | None, statistics: Tensor | None
-    ) -> tuple[Tensor, Tensor]:
-        """For a folded layer: the gradient before its activation, and parts that serve a shortcut's norm too."""
-        masked = gradient if mask is None else torch.empty_like(gradient)
-        sums = gradient.new_empty((self._mask.arguments["parts"], 2, self.problem.channels), dtype=_FLOAT)
-        self._mask(gradient, mask, masked, y, statistics, sums)
-        return masked, sums
+    @cached_property
+    def _gradient_and_output(self) -> Launch:
+        return self._elementwise(backward.norm_input_gradient)
+
+    def masked(self, gradient: Tensor, mask: Tensor) -> Tensor:
+        """For a folded layer: the gradient before its activation."""
+        masked = torch.empty_like(gradient)
+        self._mask(gradient, mask, masked)
+        return masked
 
     def finalize(
         self, sums: Tensor, statistics: Tensor, norm: Norm, conv_bias: Tensor | None
@@ -199,5 +203,13 @@ class Backward:
             return at_y, None
         written = tail.residual_normed or tail.after.name != "none"
         at_residual = torch.empty_like(at_y, dtype=tail.residual) if written else None
-        self._gradient(gradient, *operands, terms, residual_terms, at_y, at_residual)
+        self._gradient(gradient, *operands, terms, residual_terms, at_y, at_residual, None)
         return at_y, gradient if tail.residual and not written else at_residual
+
+    def input_gradient_and_output(
+        self, gradient: Tensor, operands: Operands, terms: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        """For a tail that is an activation alone: the gradient of y, and forward's output once more."""
+        at_y, out = torch.empty_like(operands[0]), torch.empty_like(operands[0], dtype=self.problem.out_dtype)
+        self._gradient_and_output(gradient, *operands, terms, None, at_y, None, out)
+        return at_y, out

@@ -19,6 +19,8 @@ STATISTICS = 5  # rows of the table that finalize writes: see kernels/elementwis
 ACTIVATIONS = ("relu", "relu6", "silu", "hardswish", "gelu", "gelu_tanh", "leaky_relu")
 # One bit says what these do to a gradient.
 MASKED = ("relu", "relu6", "leaky_relu")
+# And these stop it or leave it alone, so that doing it twice changes nothing.
+ZEROING = ("relu", "relu6")
 
 
 class MaxPool(NamedTuple):
@@ -77,6 +79,10 @@ class NormProblem:
     @property
     def channels(self) -> int:
         return self.shape[1]
+
+    @property
+    def mask_shape(self) -> Pair:
+        return self.rows, (self.channels + 31) // 32 * 4
 
     @cached_property
     def output(self) -> Shape:

@@ -1,5 +1,7 @@
 """Device functions that several kernels share."""
 
+from typing import Any
+
 import triton
 import triton.language as tl
 
@@ -33,6 +35,12 @@ def locate(
 
 
 @triton.jit
+def in_image(down: tl.tensor, across: tl.tensor, height: tl.tensor, width: tl.tensor) -> tl.tensor:
+    """As unsigned numbers, negative places are too large as well."""
+    return (down.to(tl.uint32) < height.to(tl.uint32)) & (across.to(tl.uint32) < width.to(tl.uint32))
+
+
+@triton.jit
 def narrow(value: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     """Round float32 to the nearest value of `dtype`. The interpreter truncates to bfloat16, so it is helped."""
     if INTERPRETED and dtype == tl.bfloat16:
@@ -41,6 +49,23 @@ def narrow(value: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
         return (bits >> 16).to(tl.uint16).to(tl.bfloat16, bitcast=True)
     else:
         return value.to(dtype)
+
+
+@tl.core.builtin
+def on_nvidia(_semantic: Any = None) -> tl.constexpr:
+    return tl.constexpr(_semantic.builder.options.backend_name == "cuda")
+
+
+@triton.jit
+def narrow_in_pairs(value: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """`narrow`, for values that are widened again or were selected. The compiler would convert those one by one, on a
+    unit with a quarter of the throughput."""
+    if INTERPRETED or dtype == tl.float32 or not on_nvidia():
+        return narrow(value, dtype)
+    elif dtype == tl.bfloat16:
+        return tl.inline_asm_elementwise("cvt.rn.bf16x2.f32 $0, $2, $1;", "=r,f,f", [value], tl.bfloat16, True, 2)
+    else:
+        return tl.inline_asm_elementwise("cvt.rn.f16x2.f32 $0, $2, $1;", "=r,f,f", [value], tl.float16, True, 2)
 
 
 @triton.jit

@@ -1,6 +1,7 @@
 """Integer arithmetic for launch rules."""
 
 import math
+from typing import Any
 
 
 def ceil_div(count: int, size: int) -> int:
@@ -42,3 +43,18 @@ def grid_dividers(height: int, width: int) -> dict[str, int]:
     """The arguments with which `kernels.locate` takes rows of a height × width grid apart: a divider in each int64."""
     packed = [shift << 32 | multiplier & 0xFFFFFFFF for multiplier, shift in (divider(height), divider(width))]
     return {"by_height": packed[0], "by_width": packed[1]}
+
+
+def output_sides(sides: Any, taps: Any, stride: Any, padding: Any, dilation: Any) -> list[int]:
+    """Each argument has one entry an axis. Sizes may be symbolic."""
+    return [
+        (sides[axis] + padding[axis][0] + padding[axis][1] - dilation[axis] * (taps[axis] - 1) - 1) // stride[axis] + 1
+        for axis in range(len(sides))
+    ]
+
+
+def same_padding(side: int, taps: int, stride: int, dilation: int) -> tuple[int, int]:
+    """The padding that gives ceil(side / stride) outputs. Where it is odd, the larger part goes after."""
+    span = dilation * (taps - 1)
+    total = span if stride == 1 else max(span - (side - 1) % stride, 0)
+    return total // 2, total - total // 2

@@ -35,7 +35,11 @@ def key(problem: ConvProblem, stage: str) -> tuned.Key:
 
 
 def tile(problem: ConvProblem, stage: str) -> configs.Tile:
-    return tuned.settings_for(key(problem, stage), configs.TILES[stage](problem))
+    wanted = key(problem, stage)
+    if tuned.choice(wanted) is None:
+        return configs.usual_tile(problem, stage)
+    # A plan with no `streamed` among its settings was tuned for the general kernel.
+    return tuned.settings_for(wanted, configs.TILES[stage](problem))
 
 
 def vendor_advantages(stage: str, problem: ConvProblem) -> list[str]:

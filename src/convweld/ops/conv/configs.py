@@ -7,12 +7,13 @@ import torch
 
 from convweld.ops.batch_norm.problem import Tail
 from convweld.ops.common.sizes import ceil_div, fitting_block, power_of_two
-from convweld.ops.conv.geometry import geometry
+from convweld.ops.conv.geometry import geometry, is_pointwise
 from convweld.ops.conv.problem import ConvProblem, is_stem, keeps_mask
 
 _INDEX_LIMIT = 2**31 - 2**22  # pixel numbers are 32-bit, and loops step a little past the last
 # Below this many multiply-adds, the vendor's call costs the host more time than its kernel saves the GPU.
 _VENDOR_WORK = 8e9
+_HOPPER_SHARED_BYTES = 227 * 1024
 
 
 class Tile(NamedTuple):
@@ -27,6 +28,7 @@ class Tile(NamedTuple):
     transposed: bool = False
     registers: int = 0  # a cap for each thread, so that more programs share a processor
     flattened: bool = False  # a program's next tile loads while it finishes this one
+    streamed: bool = False  # for the pointwise kernels, where a stage is a whole tile of rows
 
 
 def refusals(problem: ConvProblem) -> list[str]:
@@ -94,8 +96,9 @@ def forward_tile(problem: ConvProblem) -> Tile:
         return fitted(problem, _epilogue_tile(problem, problem.epilogue.tail, block_depth))
     columns = fitting_block(filters, 16, 64 if depth < 64 else 128)
     if is_stem(problem):
-        wide = columns == 64 and problem.moments
-        return fitted(problem, Tile(256, columns, block_depth, 256 if columns == 64 else 128, 3, 12, True, 128, wide))
+        if columns == 64 and problem.moments:
+            return fitted(problem, Tile(256, columns, block_depth, 128, 3, 4, True, flattened=True))
+        return fitted(problem, Tile(256, columns, block_depth, 256 if columns == 64 else 128, 3, 12, True, 128))
     if columns == 128:
         return fitted(problem, Tile(128, columns, block_depth, 256, 3, 2, True, 128, depth <= 64 and problem.moments))
     return fitted(problem, Tile(128, columns, block_depth, 128, 2 if depth <= 64 else 3, 4, True, 128))
@@ -133,8 +136,58 @@ def parts(problem: ConvProblem, tile: Tile, tiles: int, most: int) -> int:
 TILES = {"forward": forward_tile, "data_gradient": data_gradient_tile, "weight_gradient": weight_gradient_tile}
 
 
+def _sides(problem: ConvProblem, stage: str) -> tuple[int, int]:
+    """A pointwise pass's columns and depth."""
+    filters, channels = problem.weight[:2]
+    return (filters, channels) if stage == "forward" else (channels, filters)
+
+
+def streams(problem: ConvProblem, stage: str) -> bool:
+    """Whether the pointwise kernels can serve. Only Hopper multiplies weights straight from shared memory."""
+    columns, depth = _sides(problem, stage)
+    fits = problem.dtype.itemsize == 2 and columns % 8 == depth % 8 == 0 and depth <= 256
+    device_fits = problem.device.capability == 90 or not problem.device.is_gpu
+    return fits and device_fits and stage != "weight_gradient" and is_pointwise(problem)
+
+
+def streamed_tile(problem: ConvProblem, stage: str, paired: bool = False) -> Tile:
+    """Measured on Hopper: three or four stages, and no more programs than stay resident."""
+    columns, depth = _sides(problem, stage)
+    block_depth, forward = fitting_block(depth, 16, 64), stage == "forward"
+    residual = problem.epilogue.tail.residual if problem.epilogue else None
+    adds = residual is not None if forward else problem.accumulates
+    # A tile of 128 columns has too many registers for moments, and halves what deep inputs cost the L2 cache.
+    wide = fitting_block(columns, 64, 128) == 128 and not (paired or (forward and problem.moments))
+    if wide and adds and depth <= 64:
+        return Tile(64, 128, block_depth, 256, 4 if forward else 3, 1 if forward else 16, streamed=True)
+    wide = wide and (depth > 192 or not (forward or adds))
+    side = 128 if wide else 32 if columns <= 32 or (depth <= 16 and columns % 64) else 64
+    stages = 5 if side == 32 and depth <= 32 else 4 if forward and not wide and (adds or depth > 192) else 3
+    deep = ceil_div(depth, block_depth) * block_depth * (1 + paired)
+    itemsize = max(problem.epilogue.out_dtype.itemsize, (residual or problem.dtype).itemsize) if problem.epilogue else 2
+    stage_bytes, tile_bytes = 2 * 64 * deep, itemsize * 64 * side
+    shared = 2 * deep * side + stages * stage_bytes + (stages if adds and not paired else 1) * tile_bytes + 2048
+    resident = min(max(1, _HOPPER_SHARED_BYTES // shared), 2 if wide else 3)
+    return Tile(64, side, block_depth, 128, stages - (shared > _HOPPER_SHARED_BYTES), resident, streamed=True)
+
+
+def usual_tile(problem: ConvProblem, stage: str) -> Tile:
+    columns, depth = _sides(problem, stage)
+    # Moments hold a streamed tile to 64 columns, which would read a deep input too often.
+    rereads = stage == "forward" and problem.moments and depth > 192 and columns > 64
+    return streamed_tile(problem, stage) if streams(problem, stage) and not rereads else TILES[stage](problem)
+
+
+def _streamed_candidates(problem: ConvProblem, stage: str) -> list[Tile]:
+    tile, columns = streamed_tile(problem, stage), power_of_two(_sides(problem, stage)[0])
+    found = [tile._replace(columns=side) for side in (tile.columns // 2, 2 * tile.columns) if 32 <= side <= columns]
+    found += [tile._replace(stages=stages) for stages in (max(2, tile.stages - 1), tile.stages + 1)]
+    found += [tile._replace(programs_per_processor=count) for count in (2, 3, 4, 8, 16)]
+    return [tile, *found, tile._replace(rows=2 * tile.rows, threads=256, registers=0)]
+
+
 def candidates(problem: ConvProblem, stage: str) -> list[Tile]:
-    """The rules' tile, then its neighbours."""
+    """The rules' tile, then its neighbours, for each kernel that can serve."""
     tile = TILES[stage](problem)
     roomy = tile._replace(threads=256, registers=0)
     found = [
@@ -170,4 +223,5 @@ def candidates(problem: ConvProblem, stage: str) -> list[Tile]:
             and other.stages * _stage_bytes(problem, other) <= problem.device.shared_bytes
         )
 
-    return list(dict.fromkeys([tile, *filter(is_sensible, found)]))
+    streamed = _streamed_candidates(problem, stage) if streams(problem, stage) else []
+    return list(dict.fromkeys([usual_tile(problem, stage), *streamed, tile, *filter(is_sensible, found)]))

@@ -1,6 +1,8 @@
 """Our convolution kernels, bound to a problem. `ConvPasses` says how each pass is called."""
 
 import math
+from functools import cached_property
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,7 +13,7 @@ from convweld.ops.common.sizes import alignment, ceil_div, fitting_block, grid_d
 from convweld.ops.common.tensors import Pair, Shape, empty_nhwc
 from convweld.ops.conv import choice, configs
 from convweld.ops.conv.geometry import gather_arguments, geometry, is_pointwise
-from convweld.ops.conv.kernels import product, stem, weight
+from convweld.ops.conv.kernels import pointwise, product, stem, weight
 from convweld.ops.conv.problem import STEM_CHANNELS, ConvProblem, keeps_mask
 from convweld.runtime.device import Device
 from convweld.runtime.launcher import Launch
@@ -58,49 +60,90 @@ class PrepareStem:
         return self._images(x), self._filters(w)
 
 
+def _streaming(kernel: Any, problem: ConvProblem, tile: configs.Tile, sides: Pair, **own: Any) -> Launch:
+    columns, depth = sides
+    rows, tiles = math.prod(problem.output) // problem.weight[0], ceil_div(columns, tile.columns)
+    parts = configs.parts(problem, tile, tiles, ceil_div(rows, tile.rows))
+    return Launch(
+        kernel, problem.device, (parts * tiles,), rows=rows, parts=parts, COLUMNS=columns, DEPTH=depth,
+        STAGES=tile.stages, BLOCK_ROWS=tile.rows, BLOCK_COLUMNS=tile.columns, BLOCK_DEPTH=tile.depth,
+        **own, **options(problem, tile),
+    )  # fmt: skip
+
+
 class Forward:
     def __init__(self, problem: ConvProblem, tile: configs.Tile | None = None) -> None:
         tile = tile or choice.tile(problem, "forward")
-        arguments, tail = gather_arguments(problem), problem.epilogue.tail if problem.epilogue else Tail()
-        column_tiles, parts = ceil_div(problem.weight[0], tile.columns), ceil_div(arguments["rows"], tile.rows)
-        if problem.moments:
-            parts = configs.parts(problem, tile, column_tiles, parts)
+        tail = problem.epilogue.tail if problem.epilogue else Tail()
+        acts = {"ACT": tuple(tail.act), "AFTER": tuple(tail.after)}
+        if tile.streamed and problem.epilogue:
+            self._launch = _streaming(pointwise.pointwise_normalized, problem, tile, problem.weight[:2], **acts)
+        elif tile.streamed:
+            self._launch = _streaming(pointwise.pointwise_forward, problem, tile, problem.weight[:2])
+        else:
+            arguments = gather_arguments(problem)
+            column_tiles, parts = ceil_div(problem.weight[0], tile.columns), ceil_div(arguments["rows"], tile.rows)
+            if problem.moments:
+                parts = configs.parts(problem, tile, column_tiles, parts)
+            self._launch = Launch(
+                product.conv_forward, problem.device, (parts * column_tiles,), **arguments, parts=parts, **acts,
+                FLATTENED=tile.flattened, **_blocks(tile), **options(problem, tile),
+            )  # fmt: skip
+        self.kernel, self._streamed = self._launch.kernel.__name__, tile.streamed
         self._masked = problem.epilogue if keeps_mask(problem) else None
-        self._dtype = problem.epilogue.out_dtype if problem.epilogue else problem.dtype
-        self._shape, self._moments = problem.output, (parts, 3, problem.weight[0]) if problem.moments else None
-        self._launch = Launch(
-            product.conv_forward, problem.device, (parts * column_tiles,), **arguments, parts=parts,
-            ACT=tuple(tail.act), AFTER=tuple(tail.after), FLATTENED=tile.flattened,
-            **_blocks(tile), **options(problem, tile),
-        )  # fmt: skip
+        self._shape, self._dtype = problem.output, problem.epilogue.out_dtype if problem.epilogue else problem.dtype
+        self._moments = (self._launch.arguments["parts"], 3, problem.weight[0]) if problem.moments else None
 
     def __call__(self, x: Tensor, w: Tensor) -> tuple[Tensor, Tensor | None]:
         y = empty_nhwc(self._shape, self._dtype, x.device)
         moments = torch.empty(self._moments, dtype=torch.float32, device=x.device) if self._moments else None
-        self._launch(x, w, y, moments, None, None, None, None)
+        self._launch(x, w, y, moments, *(() if self._streamed else (None,) * 4))
         return y, moments
 
     def normalized(
-        self, x: Tensor, w: Tensor, statistics: Tensor, residual: Tensor | None, residual_statistics: Tensor | None
+        self,
+        x: Tensor,
+        w: Tensor,
+        statistics: Tensor,
+        residual: Tensor | None,
+        residual_statistics: Tensor | None,
+        shortcut_w: Tensor | None = None,
     ) -> tuple[Tensor, Tensor | None]:
-        """For a problem with an epilogue: the output, and the mask if backward will need one."""
+        """For a problem with an epilogue: the output, and the mask if backward will need one.
+
+        A streamed tile also takes a shortcut's weight, and its input in the residual's place.
+        """
         out = empty_nhwc(self._shape, self._dtype, x.device)
         mask = empty_mask(self._masked, x.device) if self._masked else None
-        self._launch(x, w, out, None, statistics, residual, residual_statistics, mask)
+        if self._streamed:
+            self._launch(x, w, statistics, residual, residual_statistics, shortcut_w, mask, out)
+        else:
+            self._launch(x, w, out, None, statistics, residual, residual_statistics, mask)
         return out, mask
 
 
 class DataGradient:
     def __init__(self, problem: ConvProblem, tile: configs.Tile | None = None) -> None:
-        tile = tile or choice.tile(problem, "data_gradient")
+        self._problem, self._tile = problem, tile or choice.tile(problem, "data_gradient")
+        self._in_place = problem.accumulates and problem.overwrites
+        self._plain = self._bind(self._tile)
+        self.kernel = self._plain.kernel.__name__
+
+    @cached_property
+    def _masking(self) -> Launch:
+        """A tile spans whole words of the mask."""
+        return self._bind(self._tile._replace(columns=max(self._tile.columns, 32)))
+
+    def _bind(self, tile: configs.Tile) -> Launch:
+        problem = self._problem
         seen, (batch, channels, height, width) = geometry(problem), problem.input
+        if tile.streamed:
+            return _streaming(pointwise.pointwise_data_gradient, problem, tile, (channels, problem.weight[0]))
         lines, places = ceil_div(height, problem.stride[0]), ceil_div(width, problem.stride[1])
         rows, taps, padding = batch * lines * places, problem.weight[2:], tuple(pair[0] for pair in problem.padding)
-        self._in_place = problem.accumulates and problem.overwrites
         # A strided 1×1 reaches only the first phase: adding onto a gradient leaves the others alone.
         phases = 1 if self._in_place and taps == (1, 1) and padding == (0, 0) else math.prod(problem.stride)
-        self._shape = problem.input
-        self._launch = Launch(
+        return Launch(
             product.conv_data_gradient, problem.device,
             (ceil_div(rows, tile.rows) * phases * ceil_div(channels, tile.columns),),
             rows=rows, filters=problem.weight[0], channels=channels,
@@ -112,9 +155,10 @@ class DataGradient:
             **_blocks(tile), **options(problem, tile),
         )  # fmt: skip
 
-    def __call__(self, dy: Tensor, w: Tensor, onto: Tensor | None) -> Tensor:
-        dx = onto if self._in_place and onto is not None else empty_nhwc(self._shape, dy.dtype, dy.device)
-        self._launch(dy, w, onto, dx)
+    def __call__(self, dy: Tensor, w: Tensor, onto: Tensor | None, mask: Tensor | None = None) -> Tensor:
+        """With x's own mask, the gradient is zero where that says. Pixels that no tap reaches keep `onto` as it is."""
+        dx = onto if self._in_place and onto is not None else empty_nhwc(self._problem.input, dy.dtype, dy.device)
+        (self._plain if mask is None else self._masking)(dy, w, onto, mask, dx)
         return dx
 
 
@@ -152,13 +196,17 @@ class WeightGradient:
         stored = (seen.line_taps, seen.pixel)
         self._sum = sum_of_parts(problem.device, parts, problem.weight, problem.weight_strides, stored)
 
-    def parts(self, x: Tensor, dy: Tensor) -> Tensor:
-        parts = torch.empty(self._parts, dtype=torch.float32, device=x.device)
-        self._product(x, dy, parts)
-        return parts
+    def parts_with_sums(self, x: Tensor, dy: Tensor) -> tuple[Tensor, Tensor]:
+        """The parts, and as many of dy's sums for each filter. An instance serves this call or the plain one."""
+        parts = x.new_empty(self._parts, dtype=torch.float32)
+        sums = parts.new_empty((len(parts), self._problem.weight[0]))
+        self._product(x, dy, parts, sums)
+        return parts, sums
 
     def __call__(self, x: Tensor, dy: Tensor) -> Tensor:
         problem = self._problem
         dw = torch.empty_strided(problem.weight, problem.weight_strides, dtype=problem.weight_dtype, device=x.device)
-        self._sum(self.parts(x, dy), dw)
+        parts = x.new_empty(self._parts, dtype=torch.float32)
+        self._product(x, dy, parts, None)
+        self._sum(parts, dw)
         return dw

@@ -1,6 +1,7 @@
 """Dense convolution's kernels in the registry, and the planning of its three passes."""
 
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -20,8 +21,8 @@ for _stage, _class in PASSES.items():
     registry.register(Kernel("conv", _stage, "reference", f"native_{_stage}", vendor.Native(_theirs)))
 
 
-def _prepare(dtype: torch.dtype, x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
-    return nhwc(x, dtype), nhwc(weight, dtype)
+def _prepare(dtype: torch.dtype, x: Tensor | None, weight: Tensor) -> tuple[Any, Tensor]:
+    return None if x is None else nhwc(x, dtype), nhwc(weight, dtype)
 
 
 def takes_epilogue(problem: ConvProblem, named: str | None) -> bool:

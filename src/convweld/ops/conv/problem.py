@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from convweld.ops.batch_norm.problem import NormProblem
+from convweld.ops.common.sizes import output_sides
 from convweld.ops.common.tensors import Pair, Shape
 from convweld.runtime.device import Device
 from convweld.runtime.registry import Stage
@@ -42,12 +43,7 @@ class ConvProblem:
 
     @cached_property
     def output(self) -> Shape:
-        height, width = (
-            (size + sum(padding) - dilation * (taps - 1) - 1) // stride + 1
-            for size, padding, dilation, taps, stride in zip(
-                self.input[2:], self.padding, self.dilation, self.weight[2:], self.stride, strict=True
-            )
-        )
+        height, width = output_sides(self.input[2:], self.weight[2:], self.stride, self.padding, self.dilation)
         return self.input[0], self.weight[0], height, width
 
     @property

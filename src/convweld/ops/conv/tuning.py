@@ -47,7 +47,12 @@ def _ours(problem: ConvProblem, stage: str, tile: configs.Tile) -> Run:
     run = getattr(launch, PASSES[stage])(problem, tile)
     if stage != "forward":
         return lambda *operands: [run(*operands)]
-    return run.normalized if problem.epilogue else run
+
+    def normalized(*operands: Any) -> Any:
+        out, mask = run.normalized(*operands)
+        return out, None if mask is None else mask[:, : problem.weight[0] // 8]  # the rest of a row is padding
+
+    return normalized if problem.epilogue else run
 
 
 def _theirs(problem: ConvProblem, stage: str) -> Run:

@@ -94,12 +94,23 @@ _STRIPS = {
 }
 
 
+def joins_gradients(problem: DepthwiseProblem) -> bool:
+    """Whether one kernel makes both gradients. With more taps, multiply-adds set the speed, and registers run out."""
+    small = problem.weight[2:] == (3, 3) and problem.dilation == (1, 1) and problem.stride in ((1, 1), (2, 2))
+    packed = problem.channels_last and problem.dtype.itemsize == 2 and problem.input[1] % 2 == 0
+    return small and packed and not problem.accumulates and family(problem) == "sliding"
+
+
 def choose_strip(problem: DepthwiseProblem, filtering: Filtering, stage: str) -> StripChoice:
     rows, columns = filtering.rows, filtering.columns
     stride = problem.stride[1]
+    if stage == "gradients":
+        return StripChoice(7, 2, 2, 255) if stride == 1 else StripChoice(2, 2, 2, 168)
     if not problem.channels_last:
         # Neighbouring threads are a strip apart, so wide strips scatter the stores. The weight gradient has none.
         width = (4 if stage == "weight_gradient" or columns.taps > 7 else 2) // stride
+        if columns.dilation > 1 and columns.taps <= 5 and rows.taps <= 5:  # walks are short, so fetch little ahead
+            return StripChoice(2, 1, 1, 255)
         width = 1 if columns.dilation > 1 or rows.taps > 16 else width
         return StripChoice(width, 1, 2 if problem.taps > 9 or width > 1 else 4, 255)
 
@@ -135,7 +146,7 @@ def strip_candidates(usual: StripChoice) -> list[StripChoice]:
 
 
 def _sums_lanes(problem: DepthwiseProblem, stage: str) -> bool:
-    return stage == "weight_gradient" or (stage == "forward" and problem.moments)
+    return stage in ("weight_gradient", "gradients") or (stage == "forward" and problem.moments)
 
 
 def strip(problem: DepthwiseProblem, filtering: Filtering, choice: StripChoice, stage: str) -> Strip:
@@ -196,7 +207,7 @@ def walk(problem: DepthwiseProblem, filtering: Filtering, choice: StripChoice, t
         each_processor = 1
     resident = max(1, problem.device.processors * each_processor // ceil_div(channels, tile.channels))
     # A program that ends by summing many taps over its lanes should last; the others may come and go.
-    lasting = of_weight and problem.channels_last
+    lasting = (of_weight or stage == "gradients") and problem.channels_last
     most_parts = min(resident if lasting else 2**30 // channels, MOST_PARTS if _sums_lanes(problem, stage) else 2**20)
 
     def cost(count: int) -> float:
@@ -207,7 +218,11 @@ def walk(problem: DepthwiseProblem, filtering: Filtering, choice: StripChoice, t
         return length * (math.ceil(waves) if lasting or waves <= 1 else waves + 0.5)
 
     # A strided 3×3 data gradient is mostly writes, which go faster in short walks.
-    fewest = min(ceil_div(steps, 14), 64) if rows.up > 1 and problem.taps <= 9 and problem.channels_last else 1
+    fewest = (
+        min(ceil_div(steps, 14), 64)
+        if rows.up > 1 and problem.taps <= 9 and problem.channels_last and not lasting
+        else 1
+    )
     segment_steps = ceil_div(steps, min(range(fewest, min(steps, 64) + 1), key=cost))
     segments = ceil_div(steps, segment_steps)
     items = uncut * segments

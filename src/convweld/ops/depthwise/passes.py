@@ -1,12 +1,13 @@
 """The registered depthwise kernels, and the choice of passes for a problem."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from convweld.ops.batch_norm.problem import Activation
 from convweld.ops.common.tensors import FLOATS, nhwc
 from convweld.ops.conv.problem import ConvPasses, ConvProblem
-from convweld.ops.depthwise import reference, vendor
+from convweld.ops.depthwise import configs, reference, vendor
 from convweld.ops.depthwise.problem import DepthwiseProblem, gradient_strides
 from convweld.runtime.registry import Deferred, Kernel, Stage, registry
 
@@ -80,3 +81,17 @@ def plan_passes(problem: ConvProblem, named: str | None) -> ConvPasses:
     return ConvPasses(
         prepare, passes.forward, passes.data_gradient, Stage(weight_gradient, passes.weight_gradient.call)
     )
+
+
+def joins_gradients(problem: ConvProblem, named: str | None) -> bool:
+    """Whether one kernel makes both gradients of this convolution of a unit."""
+    if not problem.is_depthwise or not configs.joins_gradients(depthwise := in_unit(problem)):
+        return False
+    return registry.choose(OP, "data_gradient", depthwise, named, strict=False)[0].backend == "triton"
+
+
+def plan_gradients(problem: ConvProblem, before: Activation) -> Any:
+    """run(x, dy, w) -> (dx, dw), with dx taken back through the activation that made x."""
+    from convweld.ops.depthwise.launch.sliding import Gradients  # it imports Triton
+
+    return Gradients(in_unit(problem), before)

@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 import torch
 
+from convweld.ops.common.sizes import output_sides
 from convweld.ops.common.tensors import Pair, Shape
 from convweld.runtime.device import Device
 
@@ -112,21 +112,6 @@ class DepthwiseProblem:
     def data_gradient(self) -> Filtering:
         rows, columns = self.forward.rows.transposed(), self.forward.columns.transposed()
         return Filtering(self.output, self.input, rows, columns, transposed=True)
-
-
-def output_sides(sides: Any, taps: Any, stride: Any, padding: Any, dilation: Any) -> list[int]:
-    """Each argument has one entry an axis. Sizes may be symbolic."""
-    return [
-        (sides[axis] + padding[axis][0] + padding[axis][1] - dilation[axis] * (taps[axis] - 1) - 1) // stride[axis] + 1
-        for axis in range(len(sides))
-    ]
-
-
-def same_padding(side: int, taps: int, stride: int, dilation: int) -> Pair:
-    """The padding that gives ceil(side / stride) outputs. Where it is odd, the larger part goes after."""
-    span = dilation * (taps - 1)
-    total = span if stride == 1 else max(span - (side - 1) % stride, 0)
-    return total // 2, total - total // 2
 
 
 def gradient_strides(shape: tuple[int, ...], strides: tuple[int, ...]) -> tuple[int, ...]:

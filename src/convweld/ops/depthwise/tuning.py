@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from convweld.ops.batch_norm.problem import Activation
 from convweld.ops.common.scratch import Scratch, rounding, with_merged_moments
 from convweld.ops.depthwise import choice, configs
 from convweld.ops.depthwise.launch import sliding
@@ -19,6 +20,8 @@ def _operands(problem: DepthwiseProblem, stage: str, device: torch.device) -> Se
     if stage == "weight_gradient":  # small, so that a sum over many pixels stays within float16
         return scratch.map(problem.input, dtype), scratch.map(problem.output, dtype, deviation=2**-5)
     w = scratch.table(1, rows, columns, filters, dtype=dtype).permute(3, 0, 1, 2)
+    if stage == "gradients":
+        return scratch.map(problem.input, dtype), scratch.map(problem.output, dtype, deviation=2**-5), w
     if stage == "data_gradient":
         return scratch.map(problem.output, dtype), w, scratch.map(problem.input, dtype) if problem.accumulates else None
     bias = None if problem.bias_dtype is None else scratch.table(filters, dtype=dtype)
@@ -26,6 +29,8 @@ def _operands(problem: DepthwiseProblem, stage: str, device: torch.device) -> Se
 
 
 def _build(problem: DepthwiseProblem, stage: str, strip: configs.StripChoice) -> Run:
+    if stage == "gradients":
+        return sliding.Gradients(problem, Activation(), strip)
     if stage == "data_gradient":
         run = sliding.DataGradient(problem, strip)
         return lambda *operands: [run(*operands)]
@@ -39,7 +44,7 @@ def _as_they_are(*results: Any) -> Any:
 def trials(problem: DepthwiseProblem, stages: Sequence[str]) -> list[Trial]:
     found = []
     for stage in stages if choice.is_tunable(problem) else ():
-        filtering = problem.data_gradient if stage == "data_gradient" else problem.forward
+        filtering = problem.data_gradient if stage in ("data_gradient", "gradients") else problem.forward
         found.append(
             Trial(
                 choice.key(problem, stage),

@@ -28,6 +28,11 @@ def refusals(problem: FoldProblem) -> list[str]:
     return reasons or ([] if pays(problem) else ["too small or too narrow to gain"])
 
 
+def pairs(main: FoldProblem, shortcut: FoldProblem) -> bool:
+    """Whether one kernel can hold both layers' weights, which a shortcut needs in order to fold."""
+    return main.channels == shortcut.channels <= 128 and conv_configs.streams(main.conv, "forward")
+
+
 def gram_tile(problem: FoldProblem) -> Tile:
     side = max(16, min(power_of_two(problem.channels), 128))
     if side == 128:

@@ -1,6 +1,4 @@
-"""A folded layer's launches. Batch norm's finalize and its gradient's sums run between them."""
-
-from dataclasses import replace
+"""A folded layer's launches. Batch norm's finalize runs between them."""
 
 import torch
 from torch import Tensor
@@ -39,7 +37,9 @@ class Fold:
             forward.fold_moments, device, (ceil_div(filters, 32), ceil_div(channels, 32)), **sizes,
             PRECISION="tf32x3" if device.kind == "cuda" else "ieee", ALIGN=align, BLOCK=32, num_warps=warps,
         )  # fmt: skip
-        self.output = conv_launch.Forward(replace(problem.conv, moments=False, epilogue=problem.norm))
+        last_pass = problem.with_epilogue
+        paired = conv_configs.streamed_tile(last_pass, "forward", paired=True) if problem.paired else None
+        self.output = conv_launch.Forward(last_pass, paired)
 
         self._products = conv_launch.WeightGradient(problem.conv)
         self._weight_gradient = Launch(
@@ -75,7 +75,6 @@ class Fold:
     def weight_gradients(
         self,
         gradient: Tensor,
-        sums: Tensor,
         x: Tensor,
         w: Tensor,
         statistics: Tensor,
@@ -83,14 +82,14 @@ class Fold:
         norm: Norm,
         conv_bias: Tensor | None,
     ) -> tuple[list[Tensor | None], Tensor, Tensor | None]:
-        """From the masked gradient and its sums: the parameters' gradients; the matrix and terms for the input's."""
+        """From the masked gradient: the parameters' gradients; the matrix and terms for the input's."""
         conv, channels, filters = self.problem.conv, self.problem.channels, self.problem.filters
-        products = self._products.parts(x, gradient)
+        products, sums = self._products.parts_with_sums(x, gradient)
         matrix = w.new_empty((filters + 2 * channels, channels))
         terms = None if spread is None else spread.new_empty(2 * filters + channels)
         dw = torch.empty_strided(conv.weight, conv.weight_strides, dtype=conv.weight_dtype, device=x.device)
         found = [dw, *blank_gradients(norm, conv_bias)]
-        self._weight_gradient(products, sums, w, statistics, spread, matrix, terms, *found, len(products), len(sums))
+        self._weight_gradient(products, sums, w, statistics, spread, matrix, terms, *found, len(products))
         return found, matrix, terms
 
     def data_gradient(

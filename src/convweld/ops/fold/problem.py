@@ -1,6 +1,6 @@
 """The description of a folded layer."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -14,6 +14,13 @@ class FoldProblem:
     conv: ConvProblem
     norm: NormProblem
     batch_statistics: bool
+    keeps_mask: bool = True  # false if the next layer reads the mask off its own input
+    paired: bool = False  # a folded shortcut's product runs in the same kernel
+
+    @property
+    def with_epilogue(self) -> ConvProblem:
+        norm = self.norm if self.keeps_mask else replace(self.norm, differentiable=False)
+        return replace(self.conv, moments=False, epilogue=norm)
 
     @property
     def device(self) -> Device:

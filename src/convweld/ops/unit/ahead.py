@@ -11,8 +11,10 @@ import torch
 from convweld.ops.batch_norm.problem import Norm
 from convweld.ops.common.sizes import bucket, ceil_div
 from convweld.ops.common.tensors import empty_nhwc
-from convweld.ops.unit import launch
+from convweld.ops.gate.problem import Gate
+from convweld.ops.unit.backward import backward
 from convweld.ops.unit.chain import Layer
+from convweld.ops.unit.forward import forward
 from convweld.ops.unit.plan import ChainPlan, plan_chain
 from convweld.ops.unit.problem import ChainProblem, Facts
 from convweld.runtime.context import Context
@@ -37,13 +39,15 @@ def rehearse_chain(problem: ChainProblem, named: str | None) -> list[tuple[Any, 
     for layer in problem.layers:
         gamma, beta, mean, variance, counter = map(_blank, layer.norm)
         norm = Norm(gamma, beta, mean, variance, counter, layer.batch_statistics, 0.1, 1e-5)
-        layers.append(Layer(_blank(layer.weight), _blank(layer.bias), layer.window, norm))
+        gate = layer.gate and Gate._make((*map(_blank, layer.gate[:4]), *layer.gate[4:]))
+        layers.append(Layer(_blank(layer.weight), _blank(layer.bias), layer.window, norm, gate))
     with listing(describe(problem.x.device)) as rehearsal, torch.no_grad():
-        out, *kept = launch.forward(plan, layers, *map(_blank, (problem.x, problem.z, problem.sample_scale)))
+        out, *kept = forward(plan, layers, *map(_blank, (problem.x, problem.z, problem.sample_scale)))
         if problem.differentiable:
-            needed = [problem.x.shape[1] > 4] + [True] * (1 + 4 * len(layers))  # images seldom need a gradient
+            needed = [problem.x.shape[1] > 4] + [True] * (plan.starts[-1] - 1)  # images seldom need a gradient
             gradient = empty_nhwc(out.shape, out.dtype, out.device)
-            launch.backward(plan, layers, kept, gradient, needed, Context())
+            mask = out.new_empty(1, dtype=torch.uint8) if plan.masks_input else None
+            backward(plan, layers, kept, gradient, needed, Context(), False, mask)
     return rehearsal.launches
 
 
@@ -62,13 +66,14 @@ def upcoming_launches(problem: ChainProblem, named: str | None) -> list[tuple[An
     """Those of a chain at a size unlike any before; once its sizes vary, those at a quarter and twice of it too."""
     layers = tuple(layer._replace(rates=None) for layer in problem.layers)
     dtypes = (problem.x.dtype, problem.z and problem.z.dtype, problem.autocast)
-    sizes = _seen[problem.pattern, layers, dtypes, problem.differentiable, named]
+    sizes = _seen[problem.pattern, layers, dtypes, problem.differentiable, problem.masks_input, named]
     if (size := bucket(math.prod(problem.x.shape))) in sizes:
         return []
     launches, (batch, _, height, _) = rehearse_chain(problem, named), problem.x.shape
     for other in ((ceil_div(batch, 2), ceil_div(height, 2)), (2 * batch, height)) if sizes else ():
         with contextlib.suppress(InputError):  # too small for its windows
-            launches += rehearse_chain(_resized(problem, *other), named)
+            for masks_input in False, True:  # the chain before may fold at that size, or cease to
+                launches += rehearse_chain(_resized(problem, *other)._replace(masks_input=masks_input), named)
     sizes.add(size)
     return launches
 

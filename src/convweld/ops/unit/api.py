@@ -17,7 +17,7 @@ from convweld.ops.common.tensors import (
 )
 from convweld.ops.unit import reference
 from convweld.ops.unit.ahead import plan_and_compile
-from convweld.ops.unit.autograd import Chain, run_forward
+from convweld.ops.unit.autograd import Chain, node_with_mask, run_forward
 from convweld.ops.unit.chain import Layer, Pattern
 from convweld.ops.unit.plan import ChainPlan
 from convweld.ops.unit.problem import ChainProblem, facts, layer_facts
@@ -35,13 +35,24 @@ def plan_for(
     z: Tensor | None,
     sample_scale: Tensor | None,
     differentiable: bool,
+    masks_input: bool,
     named: str | None,
 ) -> ChainPlan:
     autocast = autocast_dtype("cuda" if x.is_cuda else x.device.type)
-    tensors = (layer_facts(layers), facts(x), facts(z), z is x, facts(sample_scale))
-    return plans.cache.get(
-        plan_and_compile, ChainProblem(pattern, *tensors, autocast, tf32_allowed(), differentiable), named
-    )
+    flags = (autocast, tf32_allowed(), differentiable, masks_input)
+    given = [x, None if z is x else z, sample_scale]
+    hint: list[Any] = [pattern, flags, named, x.shape, z is x]
+    for weight, bias, window, norm, gate in layers:
+        given += (weight, bias, *norm[:5], *gate[:4]) if gate else (weight, bias, *norm[:5])
+        hint += (window, norm[5:9], norm.group is None, gate and gate[4:])
+    key = (*hint, None if weight is None else weight.shape, *map(type, given))
+    tensors = [tensor for tensor in given if tensor is not None]
+    plan = plans.cache.recall(key, tensors)
+    if plan is None:
+        problem = ChainProblem(pattern, layer_facts(layers), facts(x), facts(z), z is x, facts(sample_scale), *flags)
+        plan = plans.cache.get(plan_and_compile, problem, named)
+        plans.cache.remember(key, tensors, plan)
+    return plan
 
 
 def _watcher(context: Context, reason: str) -> reference.Watcher | None:
@@ -57,9 +68,15 @@ def _watcher(context: Context, reason: str) -> reference.Watcher | None:
 
 
 def run_chain(
-    pattern: Pattern, layers: Sequence[Layer], x: Tensor, z: Any = None, sample_scale: Tensor | None = None
+    pattern: Pattern,
+    layers: Sequence[Layer],
+    x: Tensor,
+    z: Any = None,
+    sample_scale: Tensor | None = None,
+    *,
+    private: bool = False,
 ) -> Tensor:
-    """Run the layers, the shortcut's last, as `Pattern` describes."""
+    """Run the layers, the shortcut's last, as `Pattern` describes. `private` promises that nothing else sees x."""
     if torch.compiler.is_compiling():
         if is_transformed_while_compiling() or any(layer.norm.group is not None for layer in layers):
             return reference.run(pattern, layers, x, z, sample_scale)
@@ -74,14 +91,15 @@ def run_chain(
     for layer in layers:
         inputs += layer.parameters
     differentiable = torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in inputs)
-    plan = plan_for(pattern, layers, x, z, sample_scale, differentiable, context.backend)
+    earlier = node_with_mask(x) if private and differentiable else None
+    plan = plan_for(pattern, layers, x, z, sample_scale, differentiable, earlier is not None, context.backend)
     if not plan.main:
         if pattern.channels_last:
             x = x.contiguous(memory_format=CHANNELS_LAST)
         out = reference.run(pattern, layers, x, z, sample_scale, _watcher(context, plan.reason))
         return out.contiguous(memory_format=CHANNELS_LAST) if pattern.channels_last and out.dim() == 4 else out
     if differentiable:
-        out = _apply_chain((plan, layers, sample_scale, context), *inputs)
+        out = _apply_chain((plan, layers, sample_scale, context, earlier), *inputs)
     else:
         out = run_forward(plan, layers, x, z, sample_scale)[0]
     context.note(*plan.calls)

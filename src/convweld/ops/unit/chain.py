@@ -1,11 +1,14 @@
 """What a caller hands over to run a chain."""
 
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from convweld.ops.batch_norm.problem import Activation, MaxPool, Norm
+from convweld.ops.common.sizes import same_padding
 from convweld.ops.common.tensors import Pair
+from convweld.ops.gate.problem import Gate
 
 
 class Window(NamedTuple):
@@ -20,36 +23,40 @@ class Window(NamedTuple):
         """The padding as (top, bottom), (left, right)."""
         if not isinstance(self.padding, str):
             return (self.padding[0], self.padding[0]), (self.padding[1], self.padding[1])
-        totals = [0, 0]
-        if self.padding == "same":
-            for axis in (0, 1):
-                last_start = (size[axis] - 1) // self.stride[axis] * self.stride[axis]
-                totals[axis] = max(last_start + self.dilation[axis] * (taps[axis] - 1) + 1 - size[axis], 0)
-        return (totals[0] // 2, totals[0] - totals[0] // 2), (totals[1] // 2, totals[1] - totals[1] // 2)
+        if self.padding == "valid":
+            return (0, 0), (0, 0)
+        rows, columns = (
+            same_padding(size[axis], taps[axis], self.stride[axis], self.dilation[axis]) for axis in (0, 1)
+        )
+        return rows, columns
 
 
 class Layer(NamedTuple):
-    """A norm, and the convolution before it if there is one."""
+    """A norm, with the convolution before it and the gate after its activation, if it has them."""
 
     weight: Tensor | None
     bias: Tensor | None
     window: Window | None
     norm: Norm
+    gate: Gate | None = None
 
     @property
     def parameters(self) -> tuple[Tensor | None, ...]:
-        return self.weight, self.bias, self.norm.weight, self.norm.bias
+        own = (self.weight, self.bias, self.norm.weight, self.norm.bias)
+        return own if self.gate is None else own + self.gate[:4]
 
-    def with_parameters(self, parameters: tuple[Tensor | None, ...]) -> "Layer":
-        weight, bias, gamma, beta = parameters
-        return Layer(weight, bias, self.window, Norm(gamma, beta, *self.norm[2:]))
+    def with_parameters(self, parameters: Sequence[Any]) -> "Layer":
+        weight, bias, gamma, beta, *rest = parameters
+        gate = self.gate and Gate._make((*rest, *self.gate[4:]))
+        return Layer(weight, bias, self.window, Norm(gamma, beta, *self.norm[2:]), gate)
 
 
 class Pattern(NamedTuple):
     """How a chain's layers connect.
 
-    Layer i takes layer i − 1's output and ends in `acts[i]`. The last one's output is then either pooled, or scaled
-    sample by sample, added to z and passed through `after`. With `shortcut`, z first goes through one more layer.
+    Layer i takes layer i − 1's output and ends in `acts[i]`, or in a gate after that. Without a gate, the last one's
+    output is then either pooled, or scaled sample by sample, added to z and passed through `after`. With `shortcut`,
+    z first goes through one more layer.
     """
 
     acts: tuple[Activation, ...]

@@ -15,22 +15,24 @@ from torch import Tensor
 
 from convweld.ops.batch_norm.problem import STATISTICS, Activation, MaxPool, Norm
 from convweld.ops.common.library import tf32_allowed
-from convweld.ops.common.sizes import ceil_div
 from convweld.ops.common.tensors import CHANNELS_LAST, autocast_dtype, empty_nhwc, is_channels_last, nhwc
-from convweld.ops.unit import launch, reference
+from convweld.ops.gate.problem import Gate
+from convweld.ops.unit import reference
 from convweld.ops.unit.ahead import plan_and_compile
 from convweld.ops.unit.autograd import input_of, run_backward, run_forward
 from convweld.ops.unit.chain import Layer, Pattern, Window
-from convweld.ops.unit.plan import decide
-from convweld.ops.unit.problem import ChainProblem, facts, layer_facts
+from convweld.ops.unit.forward import Kept, unflatten
+from convweld.ops.unit.plan import ChainPlan
+from convweld.ops.unit.problem import ChainProblem, Step, facts, layer_facts
+from convweld.ops.unit.steps import decide
 from convweld.runtime import plans
 from convweld.runtime.context import state
 
 
 class _Settings(NamedTuple):
     pattern: Any
-    layers: Any  # each one's window, batch_statistics, momentum, eps and promotes
-    present: Any  # which of each layer's seven tensors exist
+    layers: Any  # each one's window, its gate's activations, batch_statistics, momentum, eps and promotes
+    present: Any  # which of each layer's tensors exist: its parameters, then its norm's three buffers
     z_is_x: bool
     autocast: str | None
     tf32: bool
@@ -51,15 +53,39 @@ def _parse(text: str) -> _Settings:
 def _layers(settings: _Settings, parameters: Sequence[Tensor], frozen: Any, advanced: Any) -> list[Layer]:
     """Deal the lists out again: parameters, and running statistics that are only read or also advanced."""
     parameters, frozen, advanced, layers = iter(parameters), iter(frozen), iter(advanced), []  # type: ignore[assignment]
-    for (window, batch_statistics, *rest), present in zip(settings.layers, settings.present, strict=True):
-        sources: list[Any] = [parameters] * 4 + [advanced if batch_statistics else frozen] * 3
-        weight, bias, *norm = (
-            next(source) if exists else None for source, exists in zip(sources, present, strict=True)
-        )
-        layers.append(
-            Layer(weight, bias, window and Window(*window), Norm._make([*norm, batch_statistics, *rest, None]))
-        )
+    for (window, acts, batch_statistics, *rest), present in zip(settings.layers, settings.present, strict=True):
+        sources: list[Any] = [parameters] * (len(present) - 3) + [advanced if batch_statistics else frozen] * 3
+        tensors = [next(source) if exists else None for source, exists in zip(sources, present, strict=True)]
+        norm = Norm._make([*tensors[2:4], *tensors[-3:], batch_statistics, *rest, None])
+        gate = acts and Gate._make([*tensors[4:8], *(Activation(*act) for act in acts)])
+        layers.append(Layer(tensors[0], tensors[1], window and Window(*window), norm, gate))
     return layers
+
+
+def _returned(step: Step, inner: bool, batch_statistics: bool) -> dict[str, tuple[Any, torch.dtype]]:
+    """The shapes and dtypes of those fields of a layer's `Kept` that forward returns."""
+    conv, norm, tail = step.conv, step.norm, step.norm.tail
+    forms: dict[str, tuple[Any, torch.dtype]] = {"statistics": ((STATISTICS, norm.channels), torch.float32)}
+    if conv and inner and not step.remakes_input:
+        forms["x"] = conv.input, conv.dtype
+    if conv and not step.folded:
+        forms["y"] = norm.shape, norm.dtype
+    if tail.after.name != "none" and not step.masked_by_next if step.folded else tail.keeps_mask:
+        forms["mask"] = norm.mask_shape, torch.uint8
+    if tail.pool:
+        forms |= {"mask": (norm.output, torch.uint8), "extra": (norm.output, norm.dtype)}
+    if conv and step.folded and batch_statistics:
+        forms["extra"] = (norm.channels + 1, conv.weight[1]), torch.float32
+    if step.gate:
+        forms["extra"] = (norm.shape[0], step.gate.table.pitch), torch.float32
+    return forms
+
+
+def _all_returned(steps: Sequence[Step], problem: ChainProblem) -> list[dict[str, tuple[Any, torch.dtype]]]:
+    return [
+        _returned(step, 0 < index < len(problem.pattern.acts), problem.layers[index].batch_statistics)
+        for index, step in enumerate(steps if problem.differentiable else ())
+    ]
 
 
 def _problem(
@@ -80,8 +106,8 @@ def chain(
     frozen: list[Tensor],
     advanced: list[Tensor],
 ) -> list[Tensor]:
-    """The output; new values for `advanced`, since an operator that returns a list may change nothing; then for each
-    layer whichever it has of an input made in the chain, y, statistics, mask and extra."""
+    """The output; new values for `advanced`, since an operator that returns a list may change nothing; then what
+    each layer keeps."""
     settings, given, advanced = _parse(text), advanced, [torch.empty_like(tensor) for tensor in advanced]
     for dtype in {tensor.dtype for tensor in given}:
         targets, sources = ([tensor for tensor in each if tensor.dtype == dtype] for each in (advanced, given))
@@ -91,51 +117,37 @@ def chain(
     out, *fields = run_forward(plan, layers, x, z, scale)
     state.context.note(*plan.calls)
     found = [out, *advanced]
-    for index, kept in enumerate(launch.unflatten(fields)):
-        source = nhwc(input_of(plan.main[index], kept), kept.x.dtype) if 0 < index < len(plan.main) else None
-        y = None if kept.x is None else kept.y
-        found += [tensor for tensor in (source, y, kept.statistics, kept.mask, kept.extra) if tensor is not None]
+    returned = _all_returned([layer.step for layer in plan.layers], plan.problem)
+    for layer, kept, forms in zip(plan.layers, unflatten(fields), returned, strict=False):
+        found += [nhwc(input_of(layer, kept), kept.x.dtype) if name == "x" else getattr(kept, name) for name in forms]
     return found
 
 
 @chain.register_fake
 def _(text: str, x: Tensor, z: Tensor | None, scale: Tensor | None, *lists: Any) -> list[Tensor]:
     settings = _parse(text)
-    layers, last = _layers(settings, *lists), len(settings.pattern.acts) - 1
-    steps = decide(_problem(settings, layers, x, x if settings.z_is_x else z, scale), settings.backend)
+    problem = _problem(settings, _layers(settings, *lists), x, x if settings.z_is_x else z, scale)
+    steps = decide(problem, settings.backend)
     assert not isinstance(steps, str)
-    found = [
-        empty_nhwc(steps[last].norm.output, steps[last].norm.out_dtype, x.device),
-        *map(torch.empty_like, lists[2]),
-    ]
-    for index, (conv, norm, folded) in enumerate(steps if settings.differentiable else ()):
-        if conv and 0 < index <= last:
-            found.append(empty_nhwc(conv.input, conv.dtype, x.device))
-        if conv and not folded:
-            found.append(empty_nhwc(norm.shape, norm.dtype, x.device))
-        found.append(x.new_empty((STATISTICS, norm.channels), dtype=torch.float32))
-        if norm.tail.after.name != "none" if folded else norm.tail.keeps_mask:
-            found.append(x.new_empty((norm.rows, ceil_div(norm.channels, 8)), dtype=torch.uint8))
-        if norm.tail.pool:
-            found += [empty_nhwc(norm.output, dtype, x.device) for dtype in (torch.uint8, norm.dtype)]
-        if conv and folded and layers[index].norm.batch_statistics:
-            found.append(x.new_empty((norm.channels + 1, conv.weight[1]), dtype=torch.float32))
+    last = steps[len(settings.pattern.acts) - 1].norm
+    found = [empty_nhwc(last.output, last.out_dtype, x.device), *map(torch.empty_like, lists[2])]
+    for shape, dtype in (form for forms in _all_returned(steps, problem) for form in forms.values()):
+        found.append(empty_nhwc(shape, dtype, x.device) if len(shape) == 4 else x.new_empty(shape, dtype=dtype))
     return found
 
 
-def _kept(plan: Any, layers: list[Layer], x: Tensor, z: Any, scale: Any, saved: Iterator[Tensor]) -> list[Any]:
-    kept = []
-    for index, layer_plan in enumerate((*plan.main, plan.shortcut)[: len(layers)]):
-        tail, folded = layer_plan.forward.problem.tail, layer_plan.fold is not None
-        source = x if index == 0 else z if index == len(plan.main) else next(saved)
-        operands = layer_plan.conv.prepare(source, layers[index].weight) if layer_plan.conv else (None, None)
-        y = None if folded else next(saved) if layer_plan.conv else nhwc(source, source.dtype)
-        statistics = next(saved)
-        mask = next(saved) if (tail.after.name != "none" if folded else tail.keeps_mask or tail.pool) else None
-        extra = next(saved) if tail.pool or (folded and layers[index].norm.batch_statistics) else None
-        kept.append(launch.Kept(*operands, y, statistics, mask, extra, None, scale if tail.scaled else None))  # type: ignore[call-arg]
-    last = len(plan.main) - 1
-    if not plan.main[last].fold and plan.main[last].forward.problem.tail.rereads_residual:
+def _kept(plan: ChainPlan, layers: list[Layer], x: Tensor, z: Any, scale: Any, saved: Iterator[Tensor]) -> list[Any]:
+    kept, last = [], len(plan.main) - 1
+    for index, forms in enumerate(_all_returned([layer.step for layer in plan.layers], plan.problem)):
+        layer, weight = plan.layers[index], layers[index].weight
+        fields: dict[str, Any] = {"x": None, "w": None, "y": None} | {name: next(saved) for name in forms}
+        source = x if index == 0 else z if index > last else fields["x"]
+        if layer.conv is None or weight is None:
+            fields["y"] = nhwc(source, source.dtype)
+        else:
+            fields["x"], fields["w"] = layer.conv.prepare(source, weight)
+        kept.append(Kept(**fields, sample_scale=scale if layer.step.norm.tail.scaled else None))
+    if not plan.main[last].fold and plan.main[last].step.norm.tail.rereads_residual:
         kept[last] = kept[last]._replace(residual=kept[-1].y if plan.shortcut else nhwc(z, z.dtype))
     return list(itertools.chain(*kept))
 
@@ -160,16 +172,10 @@ def chain_backward(
     """The gradients that `needed` asks for among x, z and the parameters."""
     settings = _parse(text)
     # Backward reads no running statistic. Any vector of the right size lets it plan.
-    vectors = [
-        tensor[0]
-        for tensor in saved
-        if tensor.dim() == 2 and tensor.shape[0] == STATISTICS and tensor.is_floating_point()
-    ]
-    bare = settings._replace(present=[(*present[:4], False, False, False) for present in settings.present])
+    bare = settings._replace(present=[(*present[:-3], False, False, False) for present in settings.present])
     layers = _layers(bare, parameters, (), ())
     for index, layer in enumerate(layers):
-        channels = x.shape[1] if layer.weight is None else layer.weight.shape[0]
-        vector = next(vector for vector in vectors if len(vector) == channels)
+        vector = x.new_empty(x.shape[1] if layer.weight is None else layer.weight.shape[0], dtype=torch.float32)
         layers[index] = layer._replace(norm=layer.norm._replace(running_mean=vector, running_var=vector))
     z = x if settings.z_is_x else z
     plan = plans.cache.get(plan_and_compile, _problem(settings, layers, x, z, scale), settings.backend)
@@ -177,7 +183,7 @@ def chain_backward(
     wanted = (
         needed[0],
         needed[settings.z_is_x is False],
-        *(exists and next(flags) for present in bare.present for exists in present[:4]),
+        *(exists and next(flags) for present in bare.present for exists in present[:-3]),
     )
     kept = _kept(plan, layers, x, z, scale, iter(saved))
     at_x, at_z, *at_parameters = run_backward(plan, layers, kept, gradient, wanted, state.context)
@@ -228,11 +234,11 @@ def _in_graph(
     pattern: Any, rates: Any, tensors: Any, x: Tensor, z: Any, scale: Tensor | None, backend: str | None
 ) -> Tensor:
     """Runs as plain Python, on fake tensors, when the graph is traced for autograd."""
-    parameters = [tensor for layer in tensors for tensor in layer[:4] if tensor is not None]
+    parameters = [tensor for layer in tensors for tensor in layer[:-3] if tensor is not None]
     frozen: list[Tensor] = []
     advanced: list[Tensor] = []
-    for layer, (_, batch_statistics, *_) in zip(tensors, rates, strict=True):
-        (advanced if batch_statistics else frozen).extend(tensor for tensor in layer[4:] if tensor is not None)
+    for layer, (_, _, batch_statistics, *_) in zip(tensors, rates, strict=True):
+        (advanced if batch_statistics else frozen).extend(tensor for tensor in layer[-3:] if tensor is not None)
     inputs = [x, *([z] if isinstance(z, Tensor) else []), *parameters]
     differentiable = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs)
     autocast = autocast_dtype(x.device.type)
@@ -253,6 +259,9 @@ def run_compiled(pattern: Pattern, layers: Sequence[Layer], x: Tensor, z: Any, s
     """Traced by Dynamo, which passes on only plain containers."""
     acts, pool = [tuple(act) for act in pattern.acts], None if pattern.pool is None else tuple(pattern.pool)
     plain = (acts, pattern.shortcut, tuple(pattern.after), pool, pattern.adds_in_place, pattern.channels_last)
-    rates = [(None if layer.window is None else tuple(layer.window), *layer.norm[5:9]) for layer in layers]
-    tensors = [(layer.weight, layer.bias, *layer.norm[:5]) for layer in layers]
+    rates, tensors = [], []
+    for weight, bias, window, norm, gate in layers:
+        gate_acts = None if gate is None else (tuple(gate.act), tuple(gate.squash))
+        rates.append((None if window is None else tuple(window), gate_acts, *norm[5:9]))
+        tensors.append((weight, bias, *norm[:2], *(() if gate is None else gate[:4]), *norm[2:5]))
     return _in_graph(plain, rates, tensors, x, z, scale, state.context.backend)

@@ -1,39 +1,34 @@
-"""Planning a chain: where each piece of work rides, and on which kernels."""
+"""Planning a chain: the kernels for each of its steps."""
 
+import itertools
 from collections import defaultdict
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-import torch
-from torch._subclasses.fake_tensor import FakeTensor
-from torch._subclasses.functional_tensor import FunctionalTensor
-
 from convweld.ops.batch_norm import passes as norm_passes
-from convweld.ops.batch_norm.problem import Activation
-from convweld.ops.common.tensors import FLOATS, compute_dtype
+from convweld.ops.batch_norm.problem import ZEROING, Activation
 from convweld.ops.conv import passes as conv_passes
-from convweld.ops.conv.problem import ConvPasses, ConvProblem, is_stem
+from convweld.ops.conv.problem import ConvPasses, is_stem
 from convweld.ops.depthwise import passes as depthwise_passes
-from convweld.ops.fold.passes import folds, plan_fold
+from convweld.ops.fold.passes import plan_fold
 from convweld.ops.fold.problem import FoldProblem
-from convweld.ops.unit.problem import ChainProblem, LayerFacts, Step, check
+from convweld.ops.gate import passes as gate_passes
+from convweld.ops.unit.problem import ChainProblem, LayerFacts, Step
+from convweld.ops.unit.steps import decide
 from convweld.runtime.context import Call
-from convweld.runtime.device import describe, triton_refusals
-from convweld.runtime.errors import BackendError
 from convweld.runtime.replay import Replay
-
-# The last two stand for plain tensors while torch.compile traces.
-_OWN_TENSORS = (torch.Tensor, torch.nn.Parameter, FakeTensor, FunctionalTensor)
 
 
 class LayerPlan(NamedTuple):
-    problem: ConvProblem | None
+    step: Step
     conv: ConvPasses | None
     forward: Any  # batch_norm.launch.Forward
     backward: Any  # batch_norm.launch.Backward
-    backward_calls: tuple[Call, ...]  # the norm's; for a folded layer, also its weight's and its input's
+    backward_call: Call  # the norm's
     epilogue: Any = None  # conv.launch.Forward, if the convolution applies the norm and its tail
     fold: Any = None  # fold.launch.Fold, if the convolution's output is never stored
+    gate: Any = None  # gate.launch.Gated
+    gradients: Any = None  # depthwise.launch.sliding.Gradients, if the step is joined
 
 
 @dataclass(frozen=True)
@@ -41,143 +36,86 @@ class ChainPlan:
     problem: ChainProblem
     main: tuple[LayerPlan, ...] = ()  # empty if the reference runs the chain
     shortcut: LayerPlan | None = None
+    starts: tuple[int, ...] = ()  # of each layer's parameters, in a list that has x and z first; then its length
     shares_input: bool = False  # z is x, and one convolution's data gradient takes the other gradient in
+    offers_mask: bool = False  # backward spares a pass if the output's gradient comes with the mask applied
+    masks_input: bool = False  # and this chain can do that for the one before it
     calls: tuple[Call, ...] = ()
     reason: str = ""  # why the reference runs it
-    # For forward (under None) and for each set of wanted gradients; None if the passes do more than a replay repeats.
+    # For forward (under None) and for each kind of backward; None if the passes do more than a replay repeats.
     replays: defaultdict[Any, Replay] | None = None
 
-
-def _unsupported(problem: ChainProblem, steps: list[Step]) -> str | None:
-    last, z, scale = steps[len(problem.pattern.acts) - 1].norm, problem.z, problem.sample_scale
-    if z and tuple(steps[-1].norm.shape if problem.pattern.shortcut else z.shape) != last.shape:
-        return "the add broadcasts"
-    if z and z.dtype not in FLOATS:
-        return f"no kernel for {z.dtype}"
-    if scale and (scale.shape != (last.shape[0], 1, 1, 1) or scale.strides[0] != 1):
-        return "the scale is not one number a sample"
-    for layer in problem.layers:
-        tensors = [tensor for tensor in (layer.weight, layer.bias, *layer.norm) if tensor]
-        if any(tensor.kind not in _OWN_TENSORS for tensor in tensors):
-            return "a weight is a tensor subclass"
-        if any(tensor.device != problem.x.device for tensor in tensors):
-            return "num_batches_tracked is on another device"
-        if any(len(tensor.shape) == 1 and tensor.shape[0] > 1 and tensor.strides != (1,) for tensor in tensors):
-            return "a per-channel vector is strided"
-        if bool(layer.norm[2]) != bool(layer.norm[3]):
-            return "the norm has one running statistic without the other"
-    return None
+    @property
+    def layers(self) -> tuple[LayerPlan, ...]:
+        return (*self.main, self.shortcut) if self.shortcut else self.main
 
 
-def _connect(problem: ChainProblem, steps: list[Step]) -> list[Step]:
-    """Give the last layer its add, and let each earlier one write the dtype that the next one takes."""
-    pattern, last = problem.pattern, len(problem.pattern.acts) - 1
-    steps = list(steps)
-    for index in range(last):
-        if following := steps[index + 1].conv:
-            steps[index] = steps[index]._replace(norm=replace(steps[index].norm, out_dtype=following.dtype))
-    norm = steps[last].norm
-    tail, out_dtype = norm.tail._replace(scaled=problem.sample_scale is not None), norm.out_dtype
-    if problem.z:
-        added = steps[-1].norm.out_dtype if pattern.shortcut else problem.z.dtype
-        # A frozen shortcut that needs no gradient is finished in its own epilogue, and then is a plain residual.
-        normed = pattern.shortcut and (problem.differentiable or problem.layers[-1].batch_statistics)
-        residual = steps[-1].norm.dtype if normed else added
-        tail = tail._replace(residual=residual, residual_normed=normed, after=pattern.after)
-        out_dtype = out_dtype if pattern.adds_in_place else torch.promote_types(out_dtype, added)
-    steps[last] = steps[last]._replace(norm=replace(norm, tail=tail, out_dtype=out_dtype))
-    return steps
-
-
-def _sharer(problem: ChainProblem, steps: list[Step]) -> int | None:
-    """If z is x: the layer whose data gradient can be added onto the other path's."""
-    first, last = steps[0].conv, steps[-1].conv
-    if not problem.z_is_x or first is None or is_stem(first):
-        return None
-    if problem.pattern.shortcut:
-        return len(steps) - 1 if last and not is_stem(last) and not last.is_depthwise else None
-    same_dtypes = problem.x.dtype == compute_dtype(problem.x.dtype, problem.autocast) == steps[-1].norm.out_dtype
-    return 0 if same_dtypes and not first.is_depthwise else None
-
-
-def _folded(step: Step, facts: LayerFacts, named: str | None) -> Step:
-    """The step with its convolution folded into its norm, where that serves."""
-    # Frozen and with no gradient wanted, any convolution's epilogue does as much.
-    if step.conv is None or facts.shared or not (facts.batch_statistics or step.norm.differentiable):
-        return step
-    tail = step.norm.tail
-    # With nothing added, the activation is the one that the mask is kept for.
-    norm = step.norm if tail.residual else replace(step.norm, tail=tail._replace(act=Activation(), after=tail.act))
-    return Step(step.conv, norm, True) if folds(FoldProblem(step.conv, norm, facts.batch_statistics), named) else step
-
-
-def decide(problem: ChainProblem, named: str | None) -> list[Step] | str:
-    """Each layer's problems, or why the reference has to run the chain. Sizes may be symbolic: nothing is built."""
-    pattern, device = problem.pattern, describe(problem.x.device)
-    steps = check(problem, device)
-    if named == "triton" and (reasons := triton_refusals(device, named=True)):
-        raise BackendError(f"the triton back end cannot run a unit: {'; '.join(reasons)}")
-    if reason := _unsupported(problem, steps):
-        return reason
-    steps = _connect(problem, steps)
-    for step in steps:
-        if (reason := norm_passes.why_reference(step.norm, named)) is not None:
-            return reason
-    if (sharer := _sharer(problem, steps)) is not None and (conv := steps[sharer].conv):
-        # With nothing after the add, the residual's gradient is the incoming one, which belongs to the caller.
-        overwrites = pattern.shortcut or pattern.after.name != "none"
-        steps[sharer] = steps[sharer]._replace(conv=replace(conv, accumulates=True, overwrites=overwrites))
-    main = len(pattern.acts)
-    return [_folded(step, facts, named) for step, facts in zip(steps[:main], problem.layers, strict=False)] + steps[
-        main:
-    ]
-
-
-def _plan_folded(step: Step, facts: LayerFacts, named: str | None) -> tuple[LayerPlan, list[Call]]:
+def _plan_folded(step: Step, facts: LayerFacts, paired: bool, named: str | None) -> tuple[LayerPlan, list[Call]]:
     assert step.conv
-    fold = plan_fold(FoldProblem(step.conv, step.norm, facts.batch_statistics))
+    fold = plan_fold(FoldProblem(step.conv, step.norm, facts.batch_statistics, not step.masked_by_next, paired))
     forward, backward = norm_passes.plan_passes(step.norm, named)
     conv = conv_passes.plan_passes(step.conv, "triton")
-    forward_calls = [
-        conv.forward.call,
-        replace(forward.call, kernel="fold_moments" if facts.batch_statistics else "conv_forward"),
+    calls = [
+        replace(conv.forward.call, kernel=fold.output.kernel),
+        replace(forward.call, kernel="fold_moments" if facts.batch_statistics else fold.output.kernel),
     ]
-    backward_calls = (
-        replace(backward.call, kernel="norm_mask_gradient"),
-        replace(conv.weight_gradient.call, kernel="fold_weight_gradient"),
-        replace(conv.data_gradient.call, kernel="fold_data_gradient"),
-    )
-    return LayerPlan(step.conv, conv, forward.run, backward.run, backward_calls, fold.output, fold), forward_calls
+    return LayerPlan(step, conv, forward.run, backward.run, backward.call, fold.output, fold), calls
 
 
-def _plan_layer(step: Step, facts: LayerFacts, named: str | None) -> tuple[LayerPlan, list[Call]]:
+def _plan_layer(step: Step, facts: LayerFacts, before: Activation, named: str | None) -> tuple[LayerPlan, list[Call]]:
     conv, tail = step.conv, step.norm.tail
     forward, backward = norm_passes.plan_passes(step.norm, named)
-    plan = LayerPlan(conv, None, forward.run, backward.run, (backward.call,))
+    plan, calls = LayerPlan(step, None, forward.run, backward.run, backward.call), [forward.call]
+    if step.gate:
+        gate_call = Call("squeeze_excite", "forward", "triton", "gate_apply")
+        calls = [replace(forward.call, kernel=gate_call.kernel), gate_call]
+        backward_call = replace(backward.call, kernel="gate_input_gradient")
+        plan = plan._replace(gate=gate_passes.KERNEL.build(step.gate), backward_call=backward_call)
     if conv is None:
-        return plan, [forward.call]
-    one_pass = not (facts.batch_statistics or step.norm.differentiable or tail.scaled or tail.pool)
+        return plan, calls
+    one_pass = not (facts.batch_statistics or step.norm.differentiable or tail.scaled or tail.pool or step.gate)
     if one_pass and conv_passes.takes_epilogue(with_epilogue := replace(conv, epilogue=step.norm), named):
         passes = conv_passes.plan_passes(with_epilogue, named)
         norm_call = replace(forward.call, kernel=passes.forward.call.kernel)
         return plan._replace(conv=passes, epilogue=passes.forward.run), [passes.forward.call, norm_call]
     passes = (depthwise_passes if conv.is_depthwise else conv_passes).plan_passes(conv, named)
-    return plan._replace(conv=passes), [passes.forward.call, forward.call]
+    gradients = depthwise_passes.plan_gradients(conv, before) if step.joined else None
+    return plan._replace(conv=passes, gradients=gradients), [passes.forward.call, *calls]
+
+
+def _takes_mask(layer: LayerPlan) -> bool:
+    conv = layer.step.conv
+    if layer.conv is None or conv is None or layer.fold or conv.is_depthwise or is_stem(conv):
+        return False
+    return layer.conv.data_gradient.call.backend == "triton"
 
 
 def plan_chain(problem: ChainProblem, named: str | None) -> ChainPlan:
-    steps = decide(problem, named)
+    steps, last = decide(problem, named), len(problem.pattern.acts) - 1
     if isinstance(steps, str):
         return ChainPlan(problem, reason=steps)
-    planned = [
-        (_plan_folded if step.folded else _plan_layer)(step, facts, named)
-        for step, facts in zip(steps, problem.layers, strict=True)
-    ]
+    planned, before = [], Activation()
+    for index, (step, facts) in enumerate(zip(steps, problem.layers, strict=True)):
+        if step.folded:
+            paired = index >= last and problem.pattern.shortcut and steps[-1].folded
+            planned.append(_plan_folded(step, facts, paired, named))
+        else:
+            planned.append(_plan_layer(step, facts, before, named))
+        before = step.norm.tail.after if step.masked_by_next else Activation()
     layers, calls = [layer for layer, _ in planned], tuple(call for _, calls in planned for call in calls)
     repeatable = not any(facts.shared for facts in problem.layers) and all(
         call.backend != "reference" for call in calls
     )
-    replays: defaultdict[Any, Replay] | None = defaultdict(Replay) if repeatable else None
-    shortcut = layers.pop() if problem.pattern.shortcut else None
     shares_input = any(step.conv and step.conv.accumulates for step in steps)
-    return ChainPlan(problem, tuple(layers), shortcut, shares_input, calls, replays=replays)
+    readers = [layers[0], *layers[last + 1 :]] if problem.z_is_x else layers[:1]
+    return ChainPlan(
+        problem,
+        main=tuple(layers[: last + 1]),
+        shortcut=layers[-1] if problem.pattern.shortcut else None,
+        starts=tuple(itertools.accumulate((8 if step.gate else 4 for step in steps), initial=2)),
+        shares_input=shares_input,
+        offers_mask=steps[last].folded and steps[last].norm.tail.after.name in ZEROING,
+        masks_input=problem.masks_input and shares_input == problem.z_is_x and all(map(_takes_mask, readers)),
+        calls=calls,
+        replays=defaultdict(Replay) if repeatable else None,
+    )

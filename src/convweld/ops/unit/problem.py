@@ -10,6 +10,7 @@ from torch import Tensor
 from convweld.ops.batch_norm.problem import NormProblem, Tail
 from convweld.ops.common.tensors import compute_dtype
 from convweld.ops.conv.problem import ConvProblem
+from convweld.ops.gate.problem import Gate, GateProblem
 from convweld.ops.unit.chain import Layer, Pattern, Window
 from convweld.runtime.device import Device
 from convweld.runtime.errors import InputError
@@ -37,6 +38,7 @@ class LayerFacts(NamedTuple):
     promotes: bool
     shared: bool  # between ranks
     rates: tuple[float | None, float] | None  # momentum and eps, which a replayed pass keeps
+    gate: Any  # a Gate with facts for tensors, or None
 
 
 class ChainProblem(NamedTuple):
@@ -49,24 +51,20 @@ class ChainProblem(NamedTuple):
     autocast: torch.dtype | None
     tf32: bool
     differentiable: bool
-
-
-# These run for every layer of every call, so they skip the named tuples' slow constructors.
-_new: Any = tuple.__new__
+    masks_input: bool = False  # the chain that made x would like x's gradient with its mask applied
 
 
 def facts(tensor: Tensor | None) -> Any:
-    if tensor is None:
-        return None
-    return _new(Facts, (tensor.shape, tensor.dtype, tensor.device, tensor.stride(), type(tensor)))
+    return None if tensor is None else Facts(tensor.shape, tensor.dtype, tensor.device, tensor.stride(), type(tensor))
 
 
 def layer_facts(layers: Sequence[Layer]) -> tuple[LayerFacts, ...]:
     found = []
-    for weight, bias, window, (gamma, beta, mean, variance, counter, batch, momentum, eps, promotes, group) in layers:
-        norm = (facts(gamma), facts(beta), facts(mean), facts(variance), facts(counter))
-        settings = (batch, momentum is None and counter is not None, promotes, group is not None, (momentum, eps))
-        found.append(_new(LayerFacts, (facts(weight), facts(bias), window, norm, *settings)))
+    for weight, bias, window, norm, gate in layers:
+        cumulative = norm.momentum is None and norm.counter is not None
+        settings = (norm.batch_statistics, cumulative, norm.promotes, norm.group is not None, (norm.momentum, norm.eps))
+        gate = gate and Gate._make((*map(facts, gate[:4]), *gate[4:]))
+        found.append(LayerFacts(facts(weight), facts(bias), window, tuple(map(facts, norm[:5])), *settings, gate))
     return tuple(found)
 
 
@@ -74,6 +72,10 @@ class Step(NamedTuple):
     conv: ConvProblem | None
     norm: NormProblem
     folded: bool = False  # the convolution's output is never stored
+    gate: GateProblem | None = None
+    joined: bool = False  # one kernel makes both of the convolution's gradients
+    masked_by_next: bool = False  # the next layer hands back a gradient that has gone through this one's activation
+    remakes_input: bool = False  # backward makes the input again, from the y of the layer before
 
 
 class _Map(NamedTuple):

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from convweld.ops.batch_norm.reference import activate, batch_norm
+from convweld.ops.gate.reference import gated
 from convweld.ops.unit.chain import Layer, Pattern
 
 # Told the op and the output of each convolution and norm.
@@ -42,6 +43,8 @@ def run(
         if index == last and pattern.shortcut:
             z = _layer(layers[-1], z, watch)
         out = activate(_layer(layers[index], out, watch), act)
+        if (gate := layers[index].gate) is not None:
+            out = gated(out, gate)
     if pattern.pool is not None:
         return F.max_pool2d(out, *pattern.pool)
     if sample_scale is not None:

@@ -12,13 +12,17 @@ from convweld.runtime.tuner import Trial
 
 
 def _of_layer(layer: LayerPlan, differentiable: bool) -> list[Trial]:
-    problem, stages = layer.problem, list(PASSES) if differentiable else ["forward"]
+    problem, stages = layer.step.conv, list(PASSES) if differentiable else ["forward"]
     if problem is None or layer.conv is None:
         return []
     if problem.is_depthwise:
+        stages = ["forward", "gradients"] if layer.gradients else stages
         return depthwise_tuning.trials(in_unit(problem), stages) if layer.conv.forward.call.backend == "triton" else []
-    if layer.epilogue:
-        problem = replace(problem, moments=False, epilogue=layer.forward.problem)
+    if layer.fold:
+        problem = layer.fold.problem.with_epilogue
+        stages = stages[layer.fold.problem.paired :]  # a pair's one forward kernel follows the rules
+    elif layer.epilogue:
+        problem = replace(problem, moments=False, epilogue=layer.step.norm)
     # Images seldom need a gradient, and a folded layer has a kernel of its own for it.
     if differentiable and (is_stem(problem) or layer.fold):
         stages.remove("data_gradient")
@@ -26,5 +30,4 @@ def _of_layer(layer: LayerPlan, differentiable: bool) -> list[Trial]:
 
 
 def trials(plan: ChainPlan) -> list[Trial]:
-    layers = (*plan.main, plan.shortcut) if plan.shortcut else plan.main
-    return [trial for layer in layers for trial in _of_layer(layer, plan.problem.differentiable)]
+    return [trial for layer in plan.layers for trial in _of_layer(layer, plan.problem.differentiable)]

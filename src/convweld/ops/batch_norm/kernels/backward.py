@@ -7,7 +7,6 @@ import triton.language as tl
 from convweld.ops.batch_norm.kernels.elementwise import (
     COUNT,
     INVERSE_DEVIATION,
-    MEAN,
     SCALE,
     activate,
     load_mask,
@@ -18,7 +17,7 @@ from convweld.ops.batch_norm.kernels.elementwise import (
     through_activation,
     through_mask,
 )
-from convweld.ops.common.kernels import aligned, narrow
+from convweld.ops.common.kernels import aligned, narrow, narrow_in_pairs
 from convweld.runtime.launcher import Unaligned, kernel
 
 
@@ -86,6 +85,7 @@ def norm_gradient_sums(
     channels: tl.int32,
     sample_rows: tl.int32,
     parts: tl.int32,
+    STAGES: tl.constexpr,
     ACT: tl.constexpr,
     AFTER: tl.constexpr,
     ALIGN: tl.constexpr,
@@ -101,7 +101,7 @@ def norm_gradient_sums(
     residual_norm = load_norm(residual_statistics_ptr, channel, channels) if NORMED else norm
     plain = tl.zeros((BLOCK_ROWS, BLOCK_CHANNELS), tl.float32)
     centred, residual_plain, residual_centred = plain, plain, plain
-    for start in range(part * BLOCK_ROWS, rows, parts * BLOCK_ROWS):
+    for start in tl.range(part * BLOCK_ROWS, rows, parts * BLOCK_ROWS, num_stages=STAGES):
         row = start + tl.arange(0, BLOCK_ROWS)[:, None]
         at_norm, y, at_add, residual_y = _through_tail(
             gradient_ptr, y_ptr, norm, residual_ptr, residual_norm, sample_scale_ptr, mask_ptr,
@@ -122,40 +122,21 @@ def norm_mask_gradient(
     gradient_ptr: tl.tensor,
     mask_ptr: tl.tensor,
     masked_ptr: tl.tensor,
-    y_ptr: tl.tensor,
-    statistics_ptr: tl.tensor,
-    sums_ptr: tl.tensor,
     rows: tl.int32,
     channels: tl.int32,
-    parts: tl.int32,
     AFTER: tl.constexpr,
     ALIGN: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
     BLOCK_CHANNELS: tl.constexpr,
 ) -> None:
-    # The sums for a folded layer, which has no y and wants the masked gradient itself: reads the gradient and the mask,
-    # and writes the former again. A y that is given is the shortcut's, whose sums these then are as well.
+    # For a folded layer whose gradient does not come masked already: reads it and the mask, and writes it again.
     channels = aligned(channels, ALIGN)
     part, channel = program_tile(channels, BLOCK_CHANNELS)
-    plain = tl.zeros((BLOCK_ROWS, BLOCK_CHANNELS), tl.float32)
-    centred = plain
-    if y_ptr is not None:
-        mean = per_channel(statistics_ptr, MEAN, channel, channels)
-    for start in range(part * BLOCK_ROWS, rows, parts * BLOCK_ROWS):
-        row = start + tl.arange(0, BLOCK_ROWS)[:, None]
-        inside = (row < rows) & (channel < channels)
-        offset = row.to(tl.int64) * channels + channel
-        gradient = tl.load(gradient_ptr + offset, mask=inside, other=0.0)
-        if y_ptr is not None:
-            y = tl.load(y_ptr + offset, mask=inside, other=0.0)
-        if mask_ptr is not None:
-            flat = load_mask(mask_ptr, row, rows, channels, BLOCK_CHANNELS)
-            gradient = narrow(through_mask(gradient.to(tl.float32), flat, AFTER), gradient.dtype)
-            tl.store(masked_ptr + offset, gradient, mask=inside)
-        plain += gradient.to(tl.float32)
-        if y_ptr is not None:
-            centred += gradient.to(tl.float32) * (y.to(tl.float32) - mean)
-    _store_sums(sums_ptr, part, channel, channels, plain, centred)
+    row = part * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)[:, None]
+    inside, offset = (row < rows) & (channel < channels), row.to(tl.int64) * channels + channel
+    gradient = tl.load(gradient_ptr + offset, mask=inside, other=0.0).to(tl.float32)
+    gradient = through_mask(gradient, load_mask(mask_ptr, row, rows, channels, BLOCK_CHANNELS), AFTER)
+    tl.store(masked_ptr + offset, narrow_in_pairs(gradient, masked_ptr.dtype.element_ty), mask=inside)
 
 
 @triton.jit
@@ -203,19 +184,20 @@ def norm_gradient_finalize(
 
 
 @triton.jit
-def through_norm(
-    gradient: tl.tensor,
-    y: tl.tensor,
-    norm: tl.tuple,
-    terms_ptr: tl.tensor,
-    channel: tl.tensor,
-    channels: tl.tensor,
-) -> tl.tensor:
-    """The gradient at y. Frozen statistics have no terms."""
+def load_terms(terms_ptr: tl.tensor, channel: tl.tensor, channels: tl.tensor) -> tl.tuple:
+    """Slope and offset. Frozen statistics have none."""
+    if terms_ptr is None:
+        return (channel,)
+    else:
+        return per_channel(terms_ptr, 0, channel, channels), per_channel(terms_ptr, 1, channel, channels)
+
+
+@triton.jit
+def through_norm(gradient: tl.tensor, y: tl.tensor, norm: tl.tuple, terms: tl.tuple) -> tl.tensor:
+    """The gradient at y."""
     gradient *= norm[1]
-    if terms_ptr is not None:
-        slope, offset = per_channel(terms_ptr, 0, channel, channels), per_channel(terms_ptr, 1, channel, channels)
-        gradient += slope * (y - norm[0]) + offset
+    if len(terms) == 2:
+        gradient += terms[0] * (y - norm[0]) + terms[1]
     return gradient
 
 
@@ -232,6 +214,7 @@ def norm_input_gradient(
     residual_terms_ptr: tl.tensor,
     y_gradient_ptr: tl.tensor,
     residual_gradient_ptr: tl.tensor,
+    activated_ptr: tl.tensor,
     rows: tl.int32,
     channels: tl.int32,
     sample_rows: tl.int32,
@@ -242,7 +225,8 @@ def norm_input_gradient(
     BLOCK_CHANNELS: tl.constexpr,
 ) -> None:
     # Reads what the sums read, and writes the gradients of y and of the residual. One tile a program, last rows first:
-    # the sums ended there, so those are still in the L2 cache.
+    # the sums ended there, so those are still in the L2 cache. If the next layer did not keep this one's output, that
+    # is written again.
     NORMED: tl.constexpr = residual_statistics_ptr is not None
     channels = aligned(channels, ALIGN)
     part, channel = program_tile(channels, BLOCK_CHANNELS)
@@ -255,9 +239,12 @@ def norm_input_gradient(
     )  # fmt: skip
     inside = (row < rows) & (channel < channels)
     offset = row.to(tl.int64) * channels + channel
-    at_y = through_norm(at_norm, y, norm, terms_ptr, channel, channels)
+    at_y = through_norm(at_norm, y, norm, load_terms(terms_ptr, channel, channels))
     tl.store(y_gradient_ptr + offset, narrow(at_y, y_gradient_ptr.dtype.element_ty), mask=inside)
+    if activated_ptr is not None:
+        activated = narrow(activate(normalize(y, norm), ACT), activated_ptr.dtype.element_ty)
+        tl.store(activated_ptr + offset, activated, mask=inside)
     if residual_gradient_ptr is not None:
         if NORMED:
-            at_add = through_norm(at_add, residual_y, residual_norm, residual_terms_ptr, channel, channels)
+            at_add = through_norm(at_add, residual_y, residual_norm, load_terms(residual_terms_ptr, channel, channels))
         tl.store(residual_gradient_ptr + offset, narrow(at_add, residual_gradient_ptr.dtype.element_ty), mask=inside)

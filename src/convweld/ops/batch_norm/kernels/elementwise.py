@@ -3,12 +3,16 @@
 import triton
 import triton.language as tl
 
+from convweld.ops.common.kernels import INTERPRETED, on_nvidia
+
 # The rows of the float32 [STATISTICS, channels] array that finalize writes for the other kernels.
 MEAN = tl.constexpr(0)
 SCALE = tl.constexpr(1)  # γ / deviation
 SHIFT = tl.constexpr(2)  # β
 INVERSE_DEVIATION = tl.constexpr(3)
 COUNT = tl.constexpr(4)
+
+_SIGMOID = tl.constexpr("ex2.approx.ftz.f32 $0, $1; add.f32 $0, $0, 1.0; rcp.approx.ftz.f32 $0, $0;")
 
 
 @triton.jit
@@ -33,6 +37,13 @@ def normalize(value: tl.tensor, norm: tl.tuple) -> tl.tensor:
 
 
 @triton.jit
+def scale_and_shift(statistics_ptr: tl.tensor, channel: tl.tensor, channels: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """For a product's epilogue: one multiply-add saves registers, and costs no more than the product's own rounding."""
+    mean, scale, shift = load_norm(statistics_ptr, channel, channels)
+    return scale, shift - mean * scale
+
+
+@triton.jit
 def _first_channel(channels: tl.tensor, BLOCK_CHANNELS: tl.constexpr) -> tl.tensor:
     return tl.program_id(0) % tl.cdiv(channels, BLOCK_CHANNELS) * BLOCK_CHANNELS
 
@@ -46,16 +57,19 @@ def program_tile(channels: tl.tensor, BLOCK_CHANNELS: tl.constexpr) -> tuple[tl.
 
 @triton.jit
 def _sigmoid(value: tl.tensor) -> tl.tensor:
-    return tl.fdiv(1.0, 1.0 + tl.exp(-value))
+    if INTERPRETED or not on_nvidia():
+        return tl.fdiv(1.0, 1.0 + tl.exp(-value))
+    else:  # the same two approximations, without the ten instructions that keep results below 1e-38
+        return tl.inline_asm_elementwise(_SIGMOID, "=f,f", [value * -1.4426950408889634], tl.float32, True, 1)
 
 
 @triton.jit
 def activate(value: tl.tensor, ACT: tl.constexpr) -> tl.tensor:
-    """ACT is (name, slope). Comparisons are written so that NaN passes through."""
+    """ACT is (name, slope). NaN passes through."""
     if ACT[0] == "relu":
-        value = tl.where(value < 0.0, 0.0, value)
+        value = tl.maximum(value, 0.0, propagate_nan=tl.PropagateNan.ALL)
     elif ACT[0] == "relu6":
-        value = tl.where(value < 0.0, 0.0, tl.where(value > 6.0, 6.0, value))
+        value = tl.clamp(value, 0.0, 6.0, propagate_nan=tl.PropagateNan.ALL)
     elif ACT[0] == "leaky_relu":
         value = tl.where(value > 0.0, value, value * ACT[1])
     elif ACT[0] == "silu":
@@ -66,6 +80,10 @@ def activate(value: tl.tensor, ACT: tl.constexpr) -> tl.tensor:
         value = 0.5 * value * (1.0 + tl.erf(value * 0.7071067811865476))
     elif ACT[0] == "gelu_tanh":
         value = value * _sigmoid(1.5957691216057308 * value * (1.0 + 0.044715 * value * value))
+    elif ACT[0] == "sigmoid":
+        value = _sigmoid(value)
+    elif ACT[0] == "hardsigmoid":
+        value = tl.clamp(value + 3.0, 0.0, 6.0, propagate_nan=tl.PropagateNan.ALL) * (1.0 / 6.0)
     return value
 
 
@@ -100,6 +118,10 @@ def through_activation(gradient: tl.tensor, value: tl.tensor, ACT: tl.constexpr)
     elif ACT[0] == "gelu_tanh":
         gate = _sigmoid(1.5957691216057308 * value * (1.0 + 0.044715 * value * value))
         gradient *= gate * (1.0 + value * (1.0 - gate) * 1.5957691216057308 * (1.0 + 0.134145 * value * value))
+    elif ACT[0] == "sigmoid":
+        gradient *= _sigmoid(value) * _sigmoid(-value)
+    elif ACT[0] == "hardsigmoid":
+        gradient = tl.where(tl.abs(value) < 3.0, gradient * (1.0 / 6.0), 0.0)
     elif ACT[0] != "none":
         gradient = through_mask(gradient, is_flat(value, ACT), ACT)
     return gradient
@@ -111,10 +133,42 @@ def mask_bytes(
 ) -> tuple[tl.tensor, tl.tensor]:
     """Pointers to a tile of the mask from channel `first` on, and which are inside it.
 
-    The mask is uint8 [rows, ceil(channels / 8)], and a byte's lowest bit is its first channel.
+    The mask is uint8, a row being whole 32-bit words, and a byte's lowest bit is its first channel.
     """
-    byte = first // 8 + tl.arange(0, BYTES)[None, :]
-    return mask_ptr + row.to(tl.int64) * tl.cdiv(channels, 8) + byte, (row < rows) & (byte < tl.cdiv(channels, 8))
+    byte, pitch = first // 8 + tl.arange(0, BYTES)[None, :], tl.cdiv(channels, 32) * 4
+    return mask_ptr + row.to(tl.int64) * pitch + byte, (row < rows) & (byte < pitch)
+
+
+@triton.jit
+def _mask_words(
+    mask_ptr: tl.tensor, row: tl.tensor, rows: tl.tensor, first: tl.tensor, channels: tl.tensor, WORDS: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    word, pitch = first // 32 + tl.arange(0, WORDS)[None, :], tl.cdiv(channels, 32)
+    return mask_ptr.to(tl.pointer_type(tl.int32)) + row.to(tl.int64) * pitch + word, (row < rows) & (word < pitch)
+
+
+@triton.jit
+def store_mask_words(
+    mask_ptr: tl.tensor, flat: tl.tensor, row: tl.tensor, rows: tl.tensor, first: tl.tensor, channels: tl.tensor
+) -> None:
+    """For a product's tile, where four threads share a byte: a word takes no more shuffles than a byte does."""
+    bits = tl.where(flat, 1 << (tl.arange(0, flat.shape[1]) % 32)[None, :], 0)
+    at, inside = _mask_words(mask_ptr, row, rows, first, channels, flat.shape[1] // 32)
+    tl.store(at, tl.sum(tl.reshape(bits, (flat.shape[0], flat.shape[1] // 32, 32)), 2), mask=inside)
+
+
+@triton.jit
+def load_mask_words(
+    mask_ptr: tl.tensor, row: tl.tensor, rows: tl.tensor, first: tl.tensor, channels: tl.tensor, COLUMNS: tl.constexpr
+) -> tl.tensor:
+    at, inside = _mask_words(mask_ptr, row, rows, first, channels, COLUMNS // 32)
+    return tl.load(at, mask=inside, other=0)
+
+
+@triton.jit
+def zero_masked(gradient: tl.tensor, words: tl.tensor) -> tl.tensor:
+    bits = words[:, :, None] & (1 << tl.arange(0, 32))[None, None, :]
+    return tl.where(tl.reshape(bits, gradient.shape) != 0, 0.0, gradient)
 
 
 @triton.jit

@@ -27,6 +27,7 @@ def norm_moments(
     rows: tl.int32,
     channels: tl.int32,
     parts: tl.int32,
+    STAGES: tl.constexpr,
     ALIGN: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
     BLOCK_CHANNELS: tl.constexpr,
@@ -40,7 +41,7 @@ def norm_moments(
     total = tl.zeros((BLOCK_ROWS, BLOCK_CHANNELS), tl.float32)
     squares = tl.zeros((BLOCK_ROWS, BLOCK_CHANNELS), tl.float32)
     count = 0
-    for start in range(first, rows, parts * BLOCK_ROWS):
+    for start in tl.range(first, rows, parts * BLOCK_ROWS, num_stages=STAGES):
         row = start + tl.arange(0, BLOCK_ROWS)[:, None]
         inside = (row < rows) & (channel < channels)
         y = tl.load(y_ptr + row.to(tl.int64) * channels + channel, mask=inside, other=0.0)

@@ -6,15 +6,17 @@ Operands come by pointer loads: on Hopper, Triton 3.6 races when a descriptor's 
 import triton
 import triton.language as tl
 
-from convweld.ops.batch_norm.kernels.elementwise import activate, is_flat, load_norm, mask_bytes
-from convweld.ops.common.kernels import aligned, dot, locate, merge_moments, narrow, store_moments
+from convweld.ops.batch_norm.kernels.elementwise import (
+    activate,
+    is_flat,
+    load_mask_words,
+    mask_bytes,
+    scale_and_shift,
+    store_mask_words,
+    zero_masked,
+)
+from convweld.ops.common.kernels import aligned, dot, in_image, locate, merge_moments, narrow_in_pairs, store_moments
 from convweld.runtime.launcher import kernel
-
-
-@triton.jit
-def in_image(down: tl.tensor, across: tl.tensor, height: tl.tensor, width: tl.tensor) -> tl.tensor:
-    """As unsigned numbers, negative places are too large as well."""
-    return (down.to(tl.uint32) < height.to(tl.uint32)) & (across.to(tl.uint32) < width.to(tl.uint32))
 
 
 @triton.jit
@@ -37,17 +39,10 @@ def _output_tile(
 
 
 @triton.jit
-def _scale_and_shift(statistics_ptr: tl.tensor, column: tl.tensor, filters: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """The norm as one multiply-add, which saves registers and costs no more than the product's own rounding."""
-    mean, scale, shift = load_norm(statistics_ptr, column[None, :], filters)
-    return scale, shift - mean * scale
-
-
-@triton.jit
 def _store_mask(
     mask_ptr: tl.tensor, flat: tl.tensor, row: tl.tensor, rows: tl.tensor, first: tl.tensor, filters: tl.tensor
 ) -> None:
-    """A byte's channels lie in four threads of the accumulator, and a small product packs them with no shuffles."""
+    """Transposed, a byte's channels lie in eight threads, and a small product packs them with no shuffles."""
     column, byte = tl.arange(0, flat.shape[1])[:, None], tl.arange(0, 16)[None, :]
     values = tl.where(column // 8 == byte, 1 << (column % 8), 0).to(tl.float16)
     packed = tl.dot(tl.where(flat, 1.0, 0.0).to(tl.float16), values)
@@ -136,17 +131,19 @@ def conv_forward(
             total = tl.trans(total)
 
         if statistics_ptr is not None:
-            scale, shift = _scale_and_shift(statistics_ptr, column, filters)
+            scale, shift = scale_and_shift(statistics_ptr, column[None, :], filters)
             total = activate(total * scale + shift, ACT)
             if residual_statistics_ptr is not None:
-                scale, shift = _scale_and_shift(residual_statistics_ptr, column, filters)
+                scale, shift = scale_and_shift(residual_statistics_ptr, column[None, :], filters)
                 total += residual.to(tl.float32) * scale + shift
             elif residual_ptr is not None:
                 total += residual.to(tl.float32)
-            if mask_ptr is not None:
+            if mask_ptr is not None and not TRANSPOSED and BLOCK_COLUMNS >= 32:
+                store_mask_words(mask_ptr, is_flat(total, AFTER), row[:, None], rows, first_column, filters)
+            elif mask_ptr is not None:
                 _store_mask(mask_ptr, is_flat(total, AFTER), row, rows, first_column, filters)
             total = activate(total, AFTER)
-        y = narrow(total, y_ptr.dtype.element_ty)
+        y = narrow_in_pairs(total, y_ptr.dtype.element_ty)
         at, inside = _output_tile(y_ptr, row, rows, column, filters)
         tl.store(at, y, mask=inside)
         if moments_ptr is not None:  # of y as stored; rows past the end are zero
@@ -171,6 +168,7 @@ def conv_data_gradient(
     dy_ptr: tl.tensor,
     w_ptr: tl.tensor,
     onto_ptr: tl.tensor,
+    mask_ptr: tl.tensor,
     dx_ptr: tl.tensor,
     rows: tl.int32,
     filters: tl.int32,
@@ -196,12 +194,13 @@ def conv_data_gradient(
     BLOCK_COLUMNS: tl.constexpr,
     BLOCK_DEPTH: tl.constexpr,
 ) -> None:
-    # Reads dy and writes dx once, adding another gradient if given. With a stride, input pixels fall into phases that
-    # different taps reach. A program takes one tile of one phase, so that it multiplies no zeros.
+    # Reads dy and writes dx once, adding another gradient and applying x's own mask if given. With a stride, input
+    # pixels fall into phases that different taps reach. A program takes one tile of one phase, and multiplies no zeros.
     filters, channels = aligned(filters, ALIGN_OUT), aligned(channels, ALIGN_IN)
     tap_elements, line_elements = aligned(tap_elements, ALIGN_IN), aligned(line_elements, ALIGN_IN)
     column_tiles = tl.cdiv(channels, BLOCK_COLUMNS)
-    column = tl.program_id(0) % column_tiles * BLOCK_COLUMNS + tl.arange(0, BLOCK_COLUMNS)
+    first_column = tl.program_id(0) % column_tiles * BLOCK_COLUMNS
+    column = first_column + tl.arange(0, BLOCK_COLUMNS)
     phase = tl.program_id(0) // column_tiles % PHASES
     row = tl.program_id(0) // column_tiles // PHASES * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)
     lane = tl.arange(0, BLOCK_DEPTH)
@@ -222,6 +221,9 @@ def conv_data_gradient(
     stored = inside[:, None] & (column < channels)[None, :]
     if onto_ptr is not None:
         earlier = tl.load(onto_ptr + offset, mask=stored, other=0.0)
+    if mask_ptr is not None:
+        ends = tl.where(inside, target + 1, 0)[:, None]
+        words = load_mask_words(mask_ptr, target[:, None], ends, first_column, channels, BLOCK_COLUMNS)
 
     total = _zeros(BLOCK_ROWS, BLOCK_COLUMNS, TRANSPOSED)
     taps = taps_down * taps_across
@@ -241,4 +243,6 @@ def conv_data_gradient(
         total = tl.trans(total)
     if onto_ptr is not None:
         total += earlier.to(tl.float32)
-    tl.store(dx_ptr + offset, narrow(total, dx_ptr.dtype.element_ty), mask=stored)
+    if mask_ptr is not None:
+        total = zero_masked(total, words)
+    tl.store(dx_ptr + offset, narrow_in_pairs(total, dx_ptr.dtype.element_ty), mask=stored)

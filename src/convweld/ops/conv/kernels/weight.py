@@ -2,8 +2,7 @@
 
 import triton.language as tl
 
-from convweld.ops.common.kernels import aligned, dot, locate, narrow
-from convweld.ops.conv.kernels.product import in_image
+from convweld.ops.common.kernels import aligned, dot, in_image, locate, narrow
 from convweld.runtime.launcher import kernel
 
 
@@ -12,6 +11,7 @@ def conv_weight_gradient(
     x_ptr: tl.tensor,
     dy_ptr: tl.tensor,
     parts_ptr: tl.tensor,
+    sums_ptr: tl.tensor,
     rows: tl.int32,
     filters: tl.int32,
     depth: tl.int32,
@@ -38,6 +38,8 @@ def conv_weight_gradient(
 ) -> None:
     # Reads x and dy once: the programs of one part run side by side and share them through the L2 cache. Writes float32
     # [parts, filters, taps, depth]. Where `depth` is small, a tile's columns span several taps, to read dy less often.
+    # A folded layer also wants dy's [parts, filters] sums. They are a product too: on Hopper, a tile that feeds both
+    # `tl.dot` and `tl.sum` in a pipelined loop is reported to give wrong results.
     filters, depth = aligned(filters, ALIGN_OUT), aligned(depth, ALIGN_IN)
     depth_tiles = tl.cdiv(depth, BLOCK_DEPTH)
     column_tiles = depth_tiles * tl.cdiv(TAPS[0] * TAPS[1], BLOCK_TAPS)
@@ -52,6 +54,9 @@ def conv_weight_gradient(
 
     part = tl.program_id(1)
     total = tl.zeros((BLOCK_FILTERS, BLOCK_TAPS * BLOCK_DEPTH), tl.float32)
+    if sums_ptr is not None:
+        sums = tl.zeros((BLOCK_FILTERS, 16), tl.float32)
+        ones = narrow(tl.full((BLOCK_ROWS, 16), 1.0, tl.float32), dy_ptr.dtype.element_ty)
     for start in range(0, tl.minimum(part_rows, rows - part * part_rows), BLOCK_ROWS):
         row = part * part_rows + start + tl.arange(0, BLOCK_ROWS)[:, None]
         present = (row < rows) & wanted[None, :]
@@ -66,6 +71,11 @@ def conv_weight_gradient(
         inside = (row < rows) & (filter < filters)[None, :]
         dy = tl.load(dy_ptr + row.to(tl.int64) * filters + filter[None, :], mask=inside, other=0.0)
         total = dot(tl.trans(dy), x, total, TF32)
+        if sums_ptr is not None:
+            sums = dot(tl.trans(dy), ones, sums, TF32)
+    if sums_ptr is not None:
+        first = (filter < filters)[:, None] & (tl.arange(0, 16) + column_tile == 0)[None, :]
+        tl.store(tl.broadcast_to((sums_ptr + part * filters + filter)[:, None], sums.shape), sums, mask=first)
     filter_ptr = parts_ptr + (part * filters + filter[:, None]).to(tl.int64) * (TAPS[0] * TAPS[1] * depth)
     tl.store(filter_ptr + (tap * depth + channel)[None, :], total, mask=(filter < filters)[:, None] & wanted[None, :])
 

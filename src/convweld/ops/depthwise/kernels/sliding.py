@@ -8,13 +8,14 @@ float32 multiply-adds do.
 import triton
 import triton.language as tl
 
-from convweld.ops.common.kernels import merge_moments, narrow, store_moments
+from convweld.ops.common.kernels import merge_moments, narrow_in_pairs, store_moments
 from convweld.ops.depthwise.kernels.strips import (
     as_words,
     load_row,
     load_step,
     locate_strips,
     prefetch_step,
+    program_share,
     steps_inside,
     strip_of,
     widen,
@@ -41,7 +42,7 @@ def _add_filtered(
 
 
 @triton.jit
-def _advance(
+def advance(
     totals: tl.tuple, rows: tl.tuple, weights: tl.tuple, ROWS: tl.constexpr, COLUMNS: tl.constexpr, TILE: tl.constexpr
 ) -> tl.tuple:
     """Add one step's input rows to every output row that they reach. `totals` runs from the newest step back."""
@@ -81,7 +82,7 @@ def _store_row(
         value = totals[column]
         if ADD:
             value += earlier[column].to(tl.float32)
-        rounded = narrow(value, start.dtype.element_ty)
+        rounded = narrow_in_pairs(value, start.dtype.element_ty)
         tl.store(at + column * column_step, rounded, mask=mask)
         if MOMENTS:
             if column == 0:
@@ -92,7 +93,7 @@ def _store_row(
 
 
 @triton.jit
-def _store_step(
+def store_step(
     strip: tl.tuple,
     onto: tl.tuple,
     step: tl.tensor,
@@ -125,6 +126,26 @@ def _load_constant(
     pitch = channels // TILE.pack
     at = tl.broadcast_to(as_words(pointer, TILE) + tap * pitch + channel, (TILE.lanes, TILE.channels // TILE.pack))
     return widen(tl.load(at, mask=channel < pitch, other=0), pointer.dtype.element_ty, TILE)
+
+
+@triton.jit
+def load_filter(
+    weight_ptr: tl.tensor,
+    block: tl.tensor,
+    channels: tl.tensor,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    TILE: tl.constexpr,
+    REVERSED: tl.constexpr,
+) -> tl.tuple:
+    weights: tl.tuple = ()
+    for row in tl.static_range(ROWS.taps):
+        taps: tl.tuple = ()
+        for tap in tl.static_range(row * COLUMNS.taps, (row + 1) * COLUMNS.taps):
+            stored = ROWS.taps * COLUMNS.taps - 1 - tap if REVERSED else tap
+            taps += (_load_constant(weight_ptr, stored, block, channels, TILE),)
+        weights += (taps,)
+    return weights
 
 
 @kernel
@@ -161,7 +182,7 @@ def depthwise_sliding(
     if TILE.channels_last:
         channels = tl.full((), TILE.pitch, tl.int32)
     blocks = tl.cdiv(channels, TILE.channels)
-    block, part = tl.program_id(0) % blocks, tl.program_id(0) // blocks
+    block, part = program_share(blocks, parts, ROWS, TILE)
     lane = tl.arange(0, TILE.lanes)[:, None]
     if TILE.flat:  # the programs of a part deal out their (strip, block) pairs in the order of memory
         lane, block = (block * TILE.lanes + lane) // blocks, (block * TILE.lanes + lane) % blocks
@@ -170,13 +191,7 @@ def depthwise_sliding(
     ADD: tl.constexpr = onto_ptr is not None
     MOMENTS: tl.constexpr = moments_ptr is not None
 
-    weights: tl.tuple = ()
-    for row in tl.static_range(ROWS.taps):
-        taps: tl.tuple = ()
-        for tap in tl.static_range(row * COLUMNS.taps, (row + 1) * COLUMNS.taps):
-            stored = ROWS.taps * COLUMNS.taps - 1 - tap if REVERSED else tap
-            taps += (_load_constant(weight_ptr, stored, block, channels, TILE),)
-        weights += (taps,)
+    weights = load_filter(weight_ptr, block, channels, ROWS, COLUMNS, TILE, REVERSED)
     zero = tl.zeros((TILE.lanes, TILE.channels), tl.float32)
     blank = (zero if bias_ptr is None else _load_constant(bias_ptr, 0, block, channels, TILE),) * TILE.width
     counts, sums = tl.zeros((TILE.lanes, 1), tl.float32), (zero + float("nan"), zero, zero)  # NaN: no shift yet
@@ -218,13 +233,13 @@ def depthwise_sliding(
                 fetched = fetched[1:] + (load_step(source, step + TILE.steps, reach, ROWS, COLUMNS, TILE),)
                 if TILE.prefetch:
                     prefetch_step(source, step + TILE.prefetch, reach, ROWS, COLUMNS, TILE)
-                totals = _advance((blank,) * ROWS.up + pending, rows, weights, ROWS, COLUMNS, TILE)
-                sums = _store_step(target, onto, step, bounds, totals, sums, ROWS, COLUMNS, ADD, MOMENTS)
+                totals = advance((blank,) * ROWS.up + pending, rows, weights, ROWS, COLUMNS, TILE)
+                sums = store_step(target, onto, step, bounds, totals, sums, ROWS, COLUMNS, ADD, MOMENTS)
                 pending = totals[: (ROWS.depth - 1) * ROWS.up]
                 step += 1
         while step < last + ROWS.depth - 1:
             totals = (blank,) * ROWS.up + pending
-            sums = _store_step(target, onto, step, bounds, totals, sums, ROWS, COLUMNS, ADD, MOMENTS)
+            sums = store_step(target, onto, step, bounds, totals, sums, ROWS, COLUMNS, ADD, MOMENTS)
             pending = totals[: (ROWS.depth - 1) * ROWS.up]
             step += 1
 

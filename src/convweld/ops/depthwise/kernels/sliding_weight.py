@@ -14,6 +14,7 @@ from convweld.ops.depthwise.kernels.strips import (
     locate_strips,
     prefetch_row,
     prefetch_step,
+    program_share,
     steps_inside,
     strip_of,
     widen_row,
@@ -83,7 +84,7 @@ def depthwise_sliding_weight_gradient(
     if TILE.channels_last:
         channels = tl.full((), TILE.pitch, tl.int32)
     blocks = tl.cdiv(channels, TILE.channels)
-    block, part = tl.program_id(0) % blocks, tl.program_id(0) // blocks
+    block, part = program_share(blocks, parts, ROWS, TILE)
     lane = tl.arange(0, TILE.lanes)[:, None]
     x_shape = (images, channels, source_width, source_image_stride, source_channel_stride, source_row_stride)
     dy_shape = (images, channels, target_width, target_image_stride, target_channel_stride, target_row_stride)

@@ -45,6 +45,15 @@ def widen_row(row: tl.tuple, dtype: tl.constexpr, TILE: tl.constexpr) -> tl.tupl
 
 
 @triton.jit
+def program_share(blocks: tl.tensor, parts: tl.tensor, ROWS: tl.constexpr, TILE: tl.constexpr) -> tl.tuple:
+    """This program's block of channels and its part of the items. Programs that share cache lines run side by side."""
+    if TILE.channels_last or ROWS.dilation == 1:
+        return tl.program_id(0) % blocks, tl.program_id(0) // blocks
+    else:
+        return tl.program_id(0) // parts, tl.program_id(0) % parts
+
+
+@triton.jit
 def locate_strips(lane: tl.tensor, strips: tl.tensor, COLUMNS: tl.constexpr, TILE: tl.constexpr) -> tl.tuple:
     """Each lane's image, first output column and first loaded input column. An image has `strips` lanes."""
     strip = lane % strips

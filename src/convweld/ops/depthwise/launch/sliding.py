@@ -6,12 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from convweld.ops.batch_norm.problem import Activation
 from convweld.ops.common.sizes import ceil_div
 from convweld.ops.common.tensors import Shape
 from convweld.ops.depthwise import configs
 from convweld.ops.depthwise.choice import strip as chosen_strip
 from convweld.ops.depthwise.kernels.records import constants
 from convweld.ops.depthwise.kernels.sliding import depthwise_sliding
+from convweld.ops.depthwise.kernels.sliding_both import depthwise_sliding_gradients
 from convweld.ops.depthwise.kernels.sliding_weight import depthwise_sliding_weight_gradient
 from convweld.ops.depthwise.launch.partials import Partials
 from convweld.ops.depthwise.problem import Axis, DepthwiseProblem, Filtering
@@ -39,8 +41,8 @@ def _fold(filtering: Filtering) -> Filtering:
 def _arguments(
     problem: DepthwiseProblem, stage: str, choice: configs.StripChoice | None
 ) -> tuple[tuple[int], dict[str, Any]]:
-    """The grid and the arguments that both kernels take."""
-    filtering = problem.data_gradient if stage == "data_gradient" else problem.forward
+    """The grid and the arguments that all the kernels take."""
+    filtering = problem.data_gradient if stage in ("data_gradient", "gradients") else problem.forward
     folded = problem.input[2] == problem.output[2] == problem.weight[2] == 1 and problem.padding[0] == (0, 0)
     sizes = _sizes("source", filtering.source, problem.channels_last, folded)
     sizes |= _sizes("target", filtering.target, problem.channels_last, folded)
@@ -107,3 +109,22 @@ class WeightGradient:
         partial = self._partials.allocate(dy)
         self._launch(x, dy, partial)
         return self._partials.add(partial)
+
+
+class Gradients:
+    """For a problem that `configs.joins_gradients`. dx goes on through `before`, the activation that made x."""
+
+    def __init__(
+        self, problem: DepthwiseProblem, before: Activation, choice: configs.StripChoice | None = None
+    ) -> None:
+        grid, arguments = _arguments(problem, "gradients", choice)
+        self._partials = Partials(problem, arguments["parts"], weight=True, bias=False)
+        self._launch = Launch(
+            depthwise_sliding_gradients, problem.device, grid, **arguments,
+            BEFORE=tuple(before), SLOTS=self._partials.slots,
+        )  # fmt: skip
+
+    def __call__(self, x: Tensor, dy: Tensor, w: Tensor) -> tuple[Tensor, Tensor | None]:
+        dx, partial = torch.empty_like(x), self._partials.allocate(dy)
+        self._launch(dy, w, x, dx, partial)
+        return dx, self._partials.add(partial)[0]

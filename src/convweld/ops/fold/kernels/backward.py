@@ -34,8 +34,7 @@ def fold_weight_gradient(
     conv_bias_gradient_ptr: tl.tensor,
     gamma_gradient_ptr: tl.tensor,
     beta_gradient_ptr: tl.tensor,
-    product_parts: tl.int32,
-    sum_parts: tl.int32,
+    parts: tl.int32,
     rows: tl.int32,
     channels: tl.int32,
     filters: tl.int32,
@@ -51,14 +50,14 @@ def fold_weight_gradient(
     filter, channel = tl.program_id(0), tl.arange(0, BLOCK_CHANNELS)
     inside, offset = channel < channels, filter * channels + channel
     sums = tl.zeros((512,), tl.float32)
-    for start in range(0, sum_parts, 512):
+    for start in range(0, parts, 512):
         part = start + tl.arange(0, 512)
-        sums += tl.load(sums_ptr + part * 2 * filters + filter, mask=part < sum_parts, other=0.0)
+        sums += tl.load(sums_ptr + part * filters + filter, mask=part < parts, other=0.0)
     products = tl.zeros((BLOCK_PARTS, BLOCK_CHANNELS), tl.float32)
-    for start in range(0, product_parts, BLOCK_PARTS):
+    for start in range(0, parts, BLOCK_PARTS):
         share = start + tl.arange(0, BLOCK_PARTS)[:, None]
         at = products_ptr + share * filters * channels + offset[None, :]
-        products += tl.load(at, mask=(share < product_parts) & inside[None, :], other=0.0)
+        products += tl.load(at, mask=(share < parts) & inside[None, :], other=0.0)
     beta_gradient, product = tl.sum(sums), tl.sum(products, 0)
     w = tl.load(w_ptr + offset, mask=inside, other=0.0).to(tl.float32)
     scale = tl.load(statistics_ptr + SCALE * filters + filter)

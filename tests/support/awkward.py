@@ -1,0 +1,88 @@
+"""Every kernel, forward and backward, at shapes that fill no tile. Run as a module, it does that on the GPU.
+
+With `--overrun` it makes one launch that reads past its input instead, to show that a checker sees such a thing.
+"""
+
+import itertools
+import sys
+from unittest import mock
+
+import torch
+from torch import nn
+from torchvision.models.efficientnet import MBConv, MBConvConfig
+from torchvision.models.mobilenetv2 import InvertedResidual
+from torchvision.models.resnet import Bottleneck
+from torchvision.ops import SqueezeExcitation
+
+import convweld as cw
+from convweld.ops.batch_norm.launch import Forward
+from convweld.ops.batch_norm.problem import NormProblem
+from convweld.ops.fold import configs as fold_configs
+from convweld.runtime.device import describe
+from convweld.runtime.launcher import Launch
+
+HALF, FLOAT = torch.bfloat16, torch.float32
+
+
+def bottleneck(channels, width, stride=1):
+    shortcut = nn.Sequential(nn.Conv2d(channels, 4 * width, 1, stride, bias=False), nn.BatchNorm2d(4 * width))
+    return Bottleneck(channels, width, stride, shortcut if channels != 4 * width else None)
+
+
+def models():
+    """Each with its input's channels and its dtype."""
+    stem = nn.Conv2d(3, 9, 7, 2, 3), nn.BatchNorm2d(9), nn.ReLU(), nn.MaxPool2d(3, 2, 1)
+    yield nn.Sequential(*stem), 3, HALF
+    yield nn.Sequential(bottleneck(24, 24), bottleneck(96, 24), bottleneck(96, 9, 2), bottleneck(36, 9)), 24, HALF
+    yield nn.Sequential(InvertedResidual(8, 8, 1, 5), InvertedResidual(8, 7, 2, 9)), 8, HALF
+    yield cw.nn.ResNetUnit(136, 72, 1, act="silu"), 136, HALF
+    yield MBConv(MBConvConfig(3, 5, 1, 8, 8, 1), 0.5, nn.BatchNorm2d), 8, HALF
+    yield nn.Sequential(nn.BatchNorm2d(33), nn.GELU(), SqueezeExcitation(33, 3), SqueezeExcitation(33, 5)), 33, FLOAT
+    yield cw.nn.ResNetUnit(33, 7, 3, 2), 33, FLOAT
+
+
+# Input, filters, taps, stride, padding, dilation and dtype.
+DEPTHWISE = [
+    ((3, 5, 13, 11), 5, (3, 2), 2, 1, 1, FLOAT),
+    ((3, 6, 13, 11), 6, (3, 3), 1, 4, 4, HALF),
+    ((3, 5, 17, 19), 5, (9, 11), 1, "same", 1, HALF),
+    ((2, 3, 9, 7), 9, (3, 3), 3, 2, 1, HALF),
+]
+# With their axis: a small matrix, then rows that are resident, streamed, staggered and split, then columns.
+SOFTMAX = [
+    ((7, 197), 1), ((3, 5, 7), 1), ((40001, 197), 1), ((531, 20011), 1), ((531, 50257), 1), ((3, 1000003), 1),
+    ((4099, 37), 0),
+]  # fmt: skip
+
+
+def workload(device):
+    def made(shape, dtype):
+        return torch.randn(shape, device=device, dtype=dtype).requires_grad_()
+
+    def both_ways(out):
+        out.backward(torch.randn_like(out))
+
+    folding = mock.patch.object(fold_configs, "pays", lambda problem: problem.filters > problem.channels)
+    with cw.backend("triton"), folding:
+        for model, channels, dtype in models():
+            both_ways(cw.fuse(model.to(device, dtype))(made((3, channels, 13, 11), dtype)))
+        for (shape, filters, taps, *geometry, dtype), last in itertools.product(DEPTHWISE, (False, True)):
+            x = made(shape, dtype).contiguous(memory_format=torch.channels_last if last else torch.contiguous_format)
+            both_ways(cw.depthwise_conv2d(x, made((filters, 1, *taps), dtype), made(filters, dtype), *geometry))
+        for (shape, axis), op in itertools.product(SOFTMAX, (cw.softmax, cw.logsumexp)):
+            both_ways(op(made(shape, HALF), axis))
+    # What SyncBatchNorm's ranks exchange.
+    norm = Forward(NormProblem(describe(device), FLOAT, (3, 33, 13, 11), FLOAT))
+    with mock.patch("convweld.ops.batch_norm.launch.gather_moments"):
+        norm._of_all_ranks(torch.ones(7, 3, 33, device=device), None)
+
+
+def overrun(device):
+    Forward(NormProblem(describe(device), FLOAT, (1, 32, 1, 9), FLOAT)).moments(torch.ones(8, 32, device=device))
+
+
+if __name__ == "__main__":
+    with mock.patch.object(Launch, "__call__", autospec=True, side_effect=Launch.__call__) as launches:
+        (overrun if "--overrun" in sys.argv else workload)(torch.device("cuda", 0))
+    torch.cuda.synchronize()
+    print("launched:", *{call.args[0].kernel.__name__ for call in launches.call_args_list})
