@@ -28,7 +28,17 @@ def test_the_workload_reaches_every_kernel():
 def memcheck(*options):
     """Without PyTorch's pool, each tensor is an allocation of its own, whose bounds the checker knows."""
     environment = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1", "PYTHONPATH": os.pathsep.join(sys.path)}
-    checker = ["compute-sanitizer", "--tool", "memcheck", "--padding", "4096", "--error-exitcode", "9"]
+    checker = [
+        "compute-sanitizer",
+        "--tool",
+        "memcheck",
+        "--target-processes",
+        "application-only",
+        "--padding",
+        "4096",
+        "--error-exitcode",
+        "9",
+    ]
     command = [*checker, "--report-api-errors", "no", sys.executable, "-m", awkward.__name__, *options]
     done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
     if "Device not supported" in done.stdout:

@@ -15,6 +15,7 @@ from torchvision.models.resnet import BasicBlock
 import convweld as cw
 from convweld.ops.unit import ahead, api
 from convweld.runtime import plans
+from convweld.runtime.launcher import Launch
 from convweld.runtime.rehearsal import rehearse
 from convweld.runtime.replay import RUNS_BEFORE_WATCHING
 from tests.support.checks import DEVICE, backends
@@ -141,6 +142,20 @@ def test_new_image_sizes_soon_stop_needing_new_kernels(monkeypatch, frozen):
             rehearsal.launches.clear()
             counts.append(len(variants))
     assert 0 < counts[19] == counts[-1] < 120, counts
+
+
+@pytest.mark.parametrize("name", ["resnet50", "efficientnet_b0"])
+def test_every_kernel_starts_compiling_during_the_first_chain(monkeypatch, name):
+    started = {}
+    monkeypatch.setattr(ahead, "_seen", defaultdict(set))
+    monkeypatch.setattr(ahead, "_compiles", lambda problem: True)
+    monkeypatch.setattr(Launch, "compile_ahead", lambda *call: started.setdefault(variant(*call), len(made.launches)))
+    with torch.device("meta"):
+        model = cw.fuse(torchvision.models.get_model(name).bfloat16())
+    with rehearse(DEVICES["sm_90"]) as made:
+        model(torch.empty(256, 3, 224, 224, device="meta").bfloat16()).sum().backward()
+    of_chains = {variant(*call) for call in made.launches if not call[0].kernel.__name__.startswith("excite")}
+    assert len(of_chains) > 50 and of_chains <= started.keys() and max(started.values()) < 20
 
 
 def test_onnx_holds_standard_operators_and_gives_stocks_answer(tmp_path):

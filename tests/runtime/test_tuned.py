@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from convweld.bench import ship
 from convweld.ops.conv.configs import Tile
 from convweld.runtime import tuned
 from tests.support.targets import DEVICES
@@ -117,3 +118,17 @@ def test_eight_processes_write_to_one_new_folder_and_one_is_killed():
     assert all(tuned.choice(entry(number).key).settings["rows"] in range(8) for number in range(20))
     assert len(list(tuned.folder().glob("*.tmp"))) == 1
     assert tuned.clear() == 20 and not list(tuned.folder().iterdir())
+
+
+def test_a_shipped_plan_serves_like_cards_until_the_user_has_one(monkeypatch, tmp_path):
+    barely = entry(1)._replace(microseconds=1.99)
+    ship.write([entry(rows=32), barely, None], tmp_path)
+    monkeypatch.setattr(tuned, "SHIPPED", tmp_path)
+    monkeypatch.setattr(tuned, "_shipped", tuned._shipped.__wrapped__)
+    like, smaller = (entry(device=replace(H100, name="H200", processors=count)).key for count in (132, 114))
+    assert tuned.choice(like).settings == {"rows": 32} and tuned.stored(like) is None
+    assert tuned.choice(smaller) is tuned.choice(barely.key) is None
+    tuned.store(entry(rows=64))
+    assert tuned.choice(entry().key).settings == {"rows": 64}
+    monkeypatch.setattr(tuned, "triton_release", lambda: "9.9")
+    assert tuned.choice(entry().key) is None

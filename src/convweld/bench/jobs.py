@@ -1,6 +1,7 @@
 """Training jobs other than one classifier at one size: the first step, changing sizes, detection and segmentation."""
 
 import functools
+import importlib
 import multiprocessing
 import os
 import random
@@ -74,6 +75,16 @@ def _feature_loss(features: Any) -> Tensor:
     return torch.stack([found.float().square().mean() for found in tree_leaves(features)]).sum()
 
 
+def _within(limit: float, step: Callable[[Any], None], sizes: list[Any]) -> tuple[int, float]:
+    """How many of the sizes were begun within the limit, and the seconds that they took."""
+    start, done = time.perf_counter(), 0
+    while done < len(sizes) and time.perf_counter() - start < limit:
+        step(sizes[done])
+        done += 1
+    timing.synchronize()
+    return done, time.perf_counter() - start
+
+
 def _run_sizes(side: str, scale: Scale, limit: float) -> dict[str, float]:
     device, dtype, draw = sides.default_device(), getattr(torch, scale.classifier.dtype), random.Random(0)
     model, _ = sides.prepare(OURS if side == OURS else "eager", tasks.frozen_backbone(), device)
@@ -88,20 +99,18 @@ def _run_sizes(side: str, scale: Scale, limit: float) -> dict[str, float]:
         loss.backward()
 
     def state() -> tuple[int, int]:
-        timing.synchronize()
+        if device.type == "cuda":
+            importlib.import_module("convweld.runtime.launcher").wait_for_compilers()
         kernels = len(list(Path(os.environ["TRITON_CACHE_DIR"]).glob("*/__grp__*.json")))
         return kernels, torch.cuda.memory_allocated() if device.type == "cuda" else 0
 
     warm_up, rest = sizes[: scale.sizes // 10], sizes[scale.sizes // 10 :]
     with sides.cudnn(benchmark=side == _SEARCHING):
-        for size in warm_up:
-            step(size)
-        before, start, done = state(), time.perf_counter(), 0
-        while done < len(rest) and time.perf_counter() - start < limit:
-            step(rest[done])
-            done += 1
-        timing.synchronize()
-        seconds, after = time.perf_counter() - start, state()
+        step(warm_up[0])
+        _within(limit, step, warm_up[1:])
+        before = state()
+        done, seconds = _within(limit, step, rest)
+        after = state()
     return {"done": done, "seconds": seconds, "kernels": after[0] - before[0], "MiB": (after[1] - before[1]) / 2**20}
 
 

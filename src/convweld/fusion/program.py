@@ -13,7 +13,7 @@ from convweld.fusion.classes import PROGRAMS, stock_method
 from convweld.fusion.gates import rewrite_gates
 from convweld.fusion.guards import Bind
 from convweld.fusion.match import find_chains
-from convweld.fusion.sites import Site, run_site, site_of
+from convweld.fusion.sites import Site, linked, run_site, site_of
 from convweld.fusion.standins import Untraceable
 from convweld.fusion.trace import Tracer
 
@@ -73,12 +73,13 @@ def _trace(tracer: Tracer, module: nn.Module, signature: Signature) -> None:
 
 def _rewrite(tracer: Tracer, channels_last: bool) -> tuple[tuple[Site, ...], tuple[int, ...]]:
     """Put one call in each chain's place, and look after the layout of what is left."""
-    graph, sites, alone = tracer.graph, [], []
+    graph, alone = tracer.graph, []
+    matches = find_chains(graph)
+    sites = linked([site_of(match, channels_last) for match in matches], matches)
     results: dict[Any, fx.Node] = {}
-    for match in find_chains(graph):
-        sites.append(site_of(match, channels_last))
+    for index, match in enumerate(matches):
         with graph.inserting_before(match.nodes[-1]):
-            site = graph.call_function(operator.getitem, (tracer.sites, len(sites) - 1))
+            site = graph.call_function(operator.getitem, (tracer.sites, index))
             operands = [results.get(node, node) for node in (match.source, match.added)]
             results[match.nodes[-1]] = graph.call_function(run_site, (site, tracer.live, *operands))
         match.nodes[-1].replace_all_uses_with(results[match.nodes[-1]])
@@ -96,7 +97,7 @@ def _rewrite(tracer: Tracer, channels_last: bool) -> tuple[tuple[Site, ...], tup
         elif channels_last and node.op == "call_method" and node.target in ("view", "view_as"):
             node.op, node.args, node.target = "call_function", (node.args[0], node.target, *node.args[1:]), layout.view
     rewrite_gates(graph, tracer.constant_node)
-    return tuple(sites), tuple(reversed(alone))
+    return sites, tuple(reversed(alone))
 
 
 def build(module: nn.Module, signature: Signature, channels_last: bool) -> Program:

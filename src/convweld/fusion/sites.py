@@ -1,5 +1,6 @@
 """A matched chain as it runs: it reads the live modules at each call and hands them to the unit."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -10,8 +11,10 @@ from convweld.fusion.scope import scope
 from convweld.nn._layers import read_layer
 from convweld.ops.common.tensors import autocast_dtype, compute_dtype
 from convweld.ops.gate.problem import Gate
+from convweld.ops.unit import ahead
 from convweld.ops.unit.api import run_chain
 from convweld.ops.unit.chain import Layer, Pattern
+from convweld.runtime.context import state
 
 
 class Site(NamedTuple):
@@ -23,6 +26,7 @@ class Site(NamedTuple):
     adds: bool
     gates: tuple[tuple[Any, ...], ...]  # a layer's index, then a GateMatch's settings
     private: bool
+    following: tuple[Any, ...] = ()  # see `linked`
 
     def modules(self, live: tuple[Any, ...]) -> tuple[Any, ...]:
         slots = [slot for layer in self.layers for slot in layer[:2] if slot is not None]
@@ -42,20 +46,51 @@ def site_of(match: Match, channels_last: bool) -> Site:
     return Site(pattern, layers, drop_path, match.added is not None, gates, match.private)
 
 
+def linked(sites: Sequence[Site], matches: Sequence[Match]) -> tuple[Site, ...]:
+    """The sites, each with the run of later ones whose only input is the result of the one before."""
+    following: dict[Any, tuple[Site, ...]] = {}
+    found = []
+    for site, match in zip(reversed(sites), reversed(matches), strict=True):
+        after = following.get(match.nodes[-1], ())
+        if match.added in (None, match.source):
+            following[match.source] = (site, *after)
+        found.append(site._replace(following=after))
+    return tuple(reversed(found))
+
+
+def _read_layers(site: Site, live: tuple[Any, ...]) -> list[Layer]:
+    layers = [read_layer(None if conv is None else live[conv], live[norm], same) for conv, norm, same in site.layers]
+    for index, reduce, expand, act, squash in site.gates:
+        gate = Gate(live[reduce].weight, live[reduce].bias, live[expand].weight, live[expand].bias, act, squash)
+        layers[index] = Layer._make((*layers[index][:4], gate))
+    return layers
+
+
+def _look_ahead(site: Site, live: tuple[Any, ...], out: Tensor) -> None:
+    followers = (
+        ahead.Follower(each.pattern, _read_layers(each, live), each.adds, each.drop_path is not None, each.private)
+        for each in site.following
+    )
+    for plan in ahead.novel[:]:
+        is_this_chains = plan.problem.pattern == site.pattern and plan.main[-1].step.norm.output == out.shape
+        ahead.compile_followers(plan, followers if is_this_chains else (), state.context.backend)
+
+
 def run_site(site: Site, live: tuple[Any, ...], x: Tensor, z: Any) -> Tensor:
-    pattern, slots, drop_path, _, gates, private = site
+    pattern, slots, drop_path = site[:3]
     if slots[0][0] is None and x.dim() not in (0, 1, 4) and isinstance(live[slots[0][1]], torch.nn.SyncBatchNorm):
         as_map = x.flatten(2)[..., None] if x.dim() > 2 else x[..., None, None]
         return run_site(site._replace(pattern=pattern._replace(channels_last=False)), live, as_map, z).reshape(x.shape)
-    layers = [read_layer(None if conv is None else live[conv], live[norm], same) for conv, norm, same in slots]
-    for index, reduce, expand, act, squash in gates:
-        gate = Gate(live[reduce].weight, live[reduce].bias, live[expand].weight, live[expand].bias, act, squash)
-        layers[index] = Layer._make((*layers[index][:4], gate))
+    layers = _read_layers(site, live)
     sample_scale = None
     if drop_path is not None:  # the module itself draws its factors, so they are the ones that stock would draw
         dtype = compute_dtype(x.dtype, autocast_dtype(x.device.type))
         sample_scale = live[drop_path](x.new_ones((x.shape[0], 1, 1, 1), dtype=dtype))
     if scope.observer:
         with scope.observer.running(site.modules(live), site):
-            return run_chain(pattern, layers, x, z, sample_scale, private=private)
-    return run_chain(pattern, layers, x, z, sample_scale, private=private)
+            out = run_chain(pattern, layers, x, z, sample_scale, private=site.private)
+    else:
+        out = run_chain(pattern, layers, x, z, sample_scale, private=site.private)
+    if not torch.compiler.is_compiling() and ahead.novel:
+        _look_ahead(site, live, out)
+    return out

@@ -65,7 +65,7 @@ def tune_fused(model: nn.Module, inputs: tuple[Any, ...], keywords: dict[str, An
     try:
         Observer().run(model, inputs, keywords)
         trials = {tuned.name(trial.key): trial for plan in plans.cache.plans() for trial in _trials(plan)}
-        new = [trial for trial in trials.values() if tuned.choice(trial.key) is None]
+        new = [trial for trial in trials.values() if tuned.stored(trial.key) is None]
         entries = _search_all(new, progress) if new else []
     finally:
         plans.cache.clear()

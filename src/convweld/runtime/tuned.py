@@ -15,6 +15,7 @@ from convweld.runtime import settings
 from convweld.runtime.device import Device, triton_release
 
 FORMAT = 1
+SHIPPED = Path(__file__).parents[1] / "plans"
 FAULTS = (OSError, ImportError, RuntimeError)  # the last two where no folder can be named
 Key = dict[str, Any]  # plain JSON values
 Settings = TypeVar("Settings")
@@ -74,6 +75,20 @@ _read = functools.lru_cache(maxsize=4096)(_parse)
 _unwritten: dict[str, Entry] = {}  # entries that could not be written serve this process all the same
 
 
+def _portable(key: Key) -> str:
+    """Cards of one architecture and size, such as the H100 SXM and the H200, share the plans that ship."""
+    return json.dumps([key[part] for part in ("op", "stage", "processors", "triton", "problem")], sort_keys=True)
+
+
+@functools.cache
+def _shipped(arch: str) -> dict[str, Choice]:
+    try:
+        table = json.loads((SHIPPED / f"{arch}.json").read_bytes())
+        return {_portable(table | plan): Choice("triton", plan["settings"]) for plan in table["plans"]}
+    except (OSError, ValueError):
+        return {}
+
+
 def forget() -> None:
     """Look at the disk again, where another process may have written."""
     _files.cache_clear()
@@ -81,6 +96,11 @@ def forget() -> None:
 
 
 def choice(key: Key) -> Choice | None:
+    """The user's plan, else one that ships."""
+    return stored(key) or _shipped(key["arch"]).get(_portable(key))
+
+
+def stored(key: Key) -> Choice | None:
     files = _files(settings.cache_setting())
     if not (files or _unwritten):
         return None
@@ -92,8 +112,8 @@ def choice(key: Key) -> Choice | None:
 def settings_for(key: Key, usual: Settings) -> Settings:
     """A named tuple of settings with the tuned values in it. A field added since the tuning keeps its usual value."""
     found: Any = usual
-    stored = choice(key)
-    return found._replace(**stored.settings) if stored and stored.settings.keys() <= set(found._fields) else usual
+    chosen = choice(key)
+    return found._replace(**chosen.settings) if chosen and chosen.settings.keys() <= set(found._fields) else usual
 
 
 def store(entry: Entry) -> None:

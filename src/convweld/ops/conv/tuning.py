@@ -19,7 +19,7 @@ from convweld.runtime import settings
 from convweld.runtime.tuner import Run, Trial
 
 
-def _operands(problem: ConvProblem, stage: str, device: torch.device) -> Sequence[Tensor | None]:
+def _operands(problem: ConvProblem, stage: str, masked: bool, device: torch.device) -> Sequence[Tensor | None]:
     """As `prepare` would give them, so a stem's are packed."""
     scratch, seen, dtype, filters = Scratch(device), geometry(problem), problem.dtype, problem.weight[0]
 
@@ -34,7 +34,9 @@ def _operands(problem: ConvProblem, stage: str, device: torch.device) -> Sequenc
         return x(), scratch.map(problem.output, dtype, deviation=2**-5)
     if stage == "data_gradient":
         onto = scratch.map(problem.input, dtype) if problem.accumulates else None
-        return scratch.map(problem.output, dtype), w(), onto
+        shape = NormProblem(problem.device, dtype, problem.input, dtype).mask_shape
+        mask = [scratch.table(*shape).mul_(64).abs_().to(torch.uint8)] if masked else []
+        return scratch.map(problem.output, dtype), w(), onto, *mask
     if problem.epilogue is None:
         return x(), w()
     tail = problem.epilogue.tail
@@ -69,21 +71,22 @@ def _theirs(problem: ConvProblem, stage: str) -> Run:
     return forward
 
 
-def trials(problem: ConvProblem, stages: Sequence[str]) -> list[Trial]:
+def trials(problem: ConvProblem, stages: Sequence[str], masked: bool = False) -> list[Trial]:
+    """`masked` says that the data gradient applies its input's mask."""
     if configs.refusals(problem):
         return []
-    # A stem's passes share a packed input, and the vendor has no epilogue.
+    # A stem's passes share a packed input, and the vendor has no epilogue and takes no mask.
     ours_only = is_stem(problem) or problem.epilogue or settings.vendor_disabled("conv") or not problem.device.is_gpu
     return [
         Trial(
             choice.key(problem, stage),
             problem.device,
-            partial(_operands, problem, stage),
+            partial(_operands, problem, stage, masked),
             configs.candidates(problem, stage),
             partial(_ours, problem, stage),
             with_merged_moments,
             rounding(problem.dtype, problem.tf32),
-            None if ours_only else _theirs(problem, stage),
+            None if ours_only or (masked and stage == "data_gradient") else _theirs(problem, stage),
             bool(configs.vendor_advantages(problem)),
         )
         for stage in stages

@@ -3,20 +3,20 @@
 import contextlib
 import math
 from collections import defaultdict
-from collections.abc import Hashable
-from typing import Any
+from collections.abc import Hashable, Iterable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 
 from convweld.ops.batch_norm.problem import Norm
 from convweld.ops.common.sizes import bucket, ceil_div
-from convweld.ops.common.tensors import empty_nhwc
+from convweld.ops.common.tensors import compute_dtype, empty_nhwc
 from convweld.ops.gate.problem import Gate
 from convweld.ops.unit.backward import backward
-from convweld.ops.unit.chain import Layer
+from convweld.ops.unit.chain import Layer, Pattern
 from convweld.ops.unit.forward import forward
 from convweld.ops.unit.plan import ChainPlan, plan_chain
-from convweld.ops.unit.problem import ChainProblem, Facts
+from convweld.ops.unit.problem import ChainProblem, Facts, facts, layer_facts
 from convweld.runtime.context import Context
 from convweld.runtime.device import describe
 from convweld.runtime.errors import InputError
@@ -24,10 +24,12 @@ from convweld.runtime.rehearsal import listing
 
 # The sizes at which each chain has been rehearsed. Only a much larger or smaller one can need other kernels.
 _seen: defaultdict[Hashable, set[int]] = defaultdict(set)
+# The last plan that needed rehearsing, until its caller has looked at the chains after it. It is only a hint.
+novel: list[ChainPlan] = []
 
 
-def _blank(facts: Facts | None) -> Any:
-    return facts and torch.empty_strided(facts.shape, facts.strides, dtype=facts.dtype, device="meta")
+def _blank(like: Facts | None) -> Any:
+    return like and torch.empty_strided(like.shape, like.strides, dtype=like.dtype, device="meta")
 
 
 def rehearse_chain(problem: ChainProblem, named: str | None) -> list[tuple[Any, tuple[Any, ...]]]:
@@ -54,11 +56,11 @@ def rehearse_chain(problem: ChainProblem, named: str | None) -> list[tuple[Any, 
 def _resized(problem: ChainProblem, batch: int, height: int) -> ChainProblem:
     """An added tensor other than x ties the height to its own."""
 
-    def with_shape(facts: Any, *first: int) -> Any:
-        return facts and facts._replace(shape=(*first, *facts.shape[len(first) :]))
+    def with_shape(given: Any, *first: int) -> Any:
+        return given and given._replace(shape=(*first, *given.shape[len(first) :]))
 
     first = (batch, problem.x.shape[1], height) if problem.z is None or problem.z_is_x else (batch,)
-    x, z = (with_shape(facts, *first) for facts in (problem.x, problem.z))
+    x, z = (with_shape(given, *first) for given in (problem.x, problem.z))
     return problem._replace(x=x, z=z, sample_scale=with_shape(problem.sample_scale, batch))
 
 
@@ -78,9 +80,45 @@ def upcoming_launches(problem: ChainProblem, named: str | None) -> list[tuple[An
     return launches
 
 
+def _compiles(problem: ChainProblem) -> bool:
+    return problem.x.device.type == "cuda" and not torch.cuda.is_current_stream_capturing()
+
+
 def plan_and_compile(problem: ChainProblem, named: str | None) -> ChainPlan:
     plan = plan_chain(problem, named)
-    if plan.main and problem.x.device.type == "cuda" and not torch.cuda.is_current_stream_capturing():
-        for bound, leading in upcoming_launches(problem, named):
+    if plan.main and _compiles(problem):
+        launches = upcoming_launches(problem, named)
+        for bound, leading in launches:
             bound.compile_ahead(leading)
+        if launches:
+            novel[:] = [plan]
     return plan
+
+
+class Follower(NamedTuple):
+    """A chain that takes the output of the one before it."""
+
+    pattern: Pattern
+    layers: Sequence[Layer]
+    adds_input: bool
+    scaled: bool
+    private: bool
+
+
+def compile_followers(plan: ChainPlan, followers: Iterable[Follower], named: str | None) -> None:
+    """Start on later chains' kernels too. Left to their turn, a model's chains would compile one after another."""
+    with contextlib.suppress(InputError):  # the chain's own call will raise it
+        for pattern, layers, adds_input, scaled, private in followers:
+            last, before = plan.main[-1].step.norm, plan.problem
+            made = empty_nhwc(last.output, last.out_dtype, torch.device("meta"))
+            x = facts(made)._replace(device=before.x.device)
+            scale = Facts((len(made), 1, 1, 1), compute_dtype(x.dtype, before.autocast), x.device, (1,) * 4, x.kind)
+            trains = any(tensor is not None and tensor.requires_grad for each in layers for tensor in each.parameters)
+            problem = ChainProblem(
+                pattern, layer_facts(layers), x, x if adds_input else None, adds_input, scale if scaled else None,
+                before.autocast, before.tf32, before.differentiable or (trains and torch.is_grad_enabled()),
+                private and plan.offers_mask and before.differentiable,
+            )  # fmt: skip
+            if not (plan := plan_and_compile(problem, named)).main:
+                break
+    novel.clear()

@@ -11,7 +11,7 @@ from convweld.ops.unit.plan import ChainPlan, LayerPlan
 from convweld.runtime.tuner import Trial
 
 
-def _of_layer(layer: LayerPlan, differentiable: bool) -> list[Trial]:
+def _of_layer(layer: LayerPlan, differentiable: bool, masked: bool) -> list[Trial]:
     problem, stages = layer.step.conv, list(PASSES) if differentiable else ["forward"]
     if problem is None or layer.conv is None:
         return []
@@ -26,8 +26,12 @@ def _of_layer(layer: LayerPlan, differentiable: bool) -> list[Trial]:
     # Images seldom need a gradient, and a folded layer has a kernel of its own for it.
     if differentiable and (is_stem(problem) or layer.fold):
         stages.remove("data_gradient")
-    return conv_tuning.trials(problem, stages)
+    return conv_tuning.trials(problem, stages, masked)
 
 
 def trials(plan: ChainPlan) -> list[Trial]:
-    return [trial for layer in plan.layers for trial in _of_layer(layer, plan.problem.differentiable)]
+    found = []
+    for layer in plan.layers:
+        reads_x = layer is plan.main[0] or (layer is plan.shortcut and plan.shares_input)
+        found += _of_layer(layer, plan.problem.differentiable, plan.masks_input and reads_x)
+    return found
