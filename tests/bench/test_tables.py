@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 
-from convweld.bench import results, tables
+from convweld.bench import chart, results, tables
 from convweld.bench.errors import SetupError
 
 ROOT = Path(__file__).parents[2]
@@ -18,7 +18,25 @@ def project(tmp_path):
 
 
 def test_the_committed_tables_are_current():
-    assert not list(tables.stale_pages(ROOT)), "run `make tables`"
+    assert not list(tables.stale_pages(ROOT)) and not chart.is_stale(ROOT), "run `make tables`"
+
+
+def test_the_chart_follows_its_results(project):
+    pytest.importorskip("matplotlib")
+
+    def record(**ours):
+        sides = {"convweld": ours, "compile": {"graph_ms": 30.0}}
+        row = {"model": "net", "batch": 8, "sides": sides}
+        results.write(project / "benchmarks/models.json", results.report("models", "a command", [row]))
+
+    for milliseconds, speedup in (20.0, "1.50×"), (40.0, "0.75×"):
+        record(graph_ms=milliseconds)
+        assert chart.is_stale(project)
+        tables.rewrite(project)
+        assert not chart.is_stale(project) and speedup in (project / chart.PICTURE).read_text(encoding="utf-8")
+    record(graph_ms=1.0, graph_check={"failed": ["loss"]})
+    with pytest.raises(SetupError, match="cannot be charted: net, convweld: failed"):
+        tables.rewrite(project)
 
 
 def test_only_the_blocks_are_rewritten(project):

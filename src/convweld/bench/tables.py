@@ -1,4 +1,4 @@
-"""Markdown tables of results files. Run as a module, it rewrites those in the README and docs of the current folder."""
+"""Markdown tables of results files. Run as a module, it rewrites the current folder's docs and their chart."""
 
 import importlib
 import json
@@ -6,7 +6,7 @@ import re
 import sys
 from pathlib import Path
 
-from convweld.bench import results
+from convweld.bench import chart, results
 from convweld.bench.errors import SetupError, summary
 
 _SUITES = ("models", "softmax", "depthwise", "jobs", "convergence", "coverage")
@@ -50,6 +50,9 @@ def rewrite(root: Path) -> None:
     for page, text in stale_pages(root).items():
         page.write_text(text, encoding="utf-8")
         print(f"Rewrote {page}")
+    if chart.is_stale(root):
+        chart.draw(root)
+        print(f"Redrew {root / chart.PICTURE}")
 
 
 if __name__ == "__main__":
