@@ -39,6 +39,7 @@ def memcheck(*options):
         "--error-exitcode",
         "9",
     ]
+    checker += [word for name in KERNELS for word in ("--kernel-name", f"kne={name}")]  # PyTorch's own take minutes
     command = [*checker, "--report-api-errors", "no", sys.executable, "-m", awkward.__name__, *options]
     done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
     if "Device not supported" in done.stdout:

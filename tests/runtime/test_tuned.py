@@ -8,10 +8,14 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
+import torch
+import torchvision
 
+import convweld as cw
 from convweld.bench import ship
 from convweld.ops.conv.configs import Tile
 from convweld.runtime import tuned
+from convweld.runtime.rehearsal import rehearse
 from tests.support.targets import DEVICES
 
 H100 = DEVICES["sm_90"]
@@ -132,3 +136,15 @@ def test_a_shipped_plan_serves_like_cards_until_the_user_has_one(monkeypatch, tm
     assert tuned.choice(entry().key).settings == {"rows": 64}
     monkeypatch.setattr(tuned, "triton_release", lambda: "9.9")
     assert tuned.choice(entry().key) is None
+
+
+def test_the_plans_that_ship_are_found_by_the_layers_that_they_were_tuned_for(monkeypatch):
+    table = json.loads((tuned.SHIPPED / "sm_90.json").read_text())
+    monkeypatch.setattr(tuned, "triton_release", lambda: table["triton"])
+    asked, portable = set(), tuned._portable
+    shipped = set(tuned._shipped("sm_90"))
+    monkeypatch.setattr(tuned, "_portable", lambda key: asked.add(portable(key)) or portable(key))
+    with torch.device("meta"), rehearse(H100):
+        for name in "resnet50", "mobilenet_v2", "convnext_tiny":
+            cw.fuse(torchvision.models.get_model(name).bfloat16())(torch.empty(256, 3, 224, 224).bfloat16())
+    assert len(shipped) == len(table["plans"]) > 0 and shipped <= asked

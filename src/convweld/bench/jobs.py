@@ -24,7 +24,7 @@ from convweld.runtime.replay import RUNS_BEFORE_WATCHING
 
 _SEARCHING = "eager, cudnn.benchmark"
 _TITLES = {OURS: "convweld", "eager": "Eager", _SEARCHING: "Eager with cudnn.benchmark"}
-_PATIENCE = 3  # a peer that has taken this many times as long as we did over the changing sizes is stopped
+_PATIENCE = 2  # a peer that has taken this many times as long as we did over the changing sizes is stopped
 Row = dict[str, Any]
 
 
@@ -87,7 +87,7 @@ def _within(limit: float, step: Callable[[Any], None], sizes: list[Any]) -> tupl
 
 def _run_sizes(side: str, scale: Scale, limit: float) -> dict[str, float]:
     device, dtype, draw = sides.default_device(), getattr(torch, scale.classifier.dtype), random.Random(0)
-    model, _ = sides.prepare(OURS if side == OURS else "eager", tasks.frozen_backbone(), device)
+    model, _ = sides.prepare(OURS if side == OURS else "eager", tasks.frozen_backbone().get_submodule("body"), device)
     short = scale.short_side
     every_size = [(h, w) for h in range(short * 3 // 5, short + 1) for w in range(short * 4 // 5, short * 5 // 3 + 1)]
     sizes = draw.sample(every_size, scale.sizes)
@@ -107,7 +107,7 @@ def _run_sizes(side: str, scale: Scale, limit: float) -> dict[str, float]:
     warm_up, rest = sizes[: scale.sizes // 10], sizes[scale.sizes // 10 :]
     with sides.cudnn(benchmark=side == _SEARCHING):
         step(warm_up[0])
-        _within(limit, step, warm_up[1:])
+        _within(limit / 4, step, warm_up[1:])
         before = state()
         done, seconds = _within(limit, step, rest)
         after = state()
@@ -119,7 +119,7 @@ def changing_sizes(scale: Scale) -> list[Row]:
         found = {OURS: _in_new_process(folder, _run_sizes, OURS, scale, float("inf"))}
         for side in ("eager", _SEARCHING):
             found[side] = _in_new_process(folder, _run_sizes, side, scale, _PATIENCE * found[OURS]["seconds"])
-    job = f"Frozen ResNet-50 pyramid, the last {found[OURS]['done']} of {scale.sizes} image sizes"
+    job = f"ResNet-50 backbone with frozen norms, the last {found[OURS]['done']} of {scale.sizes} image sizes"
     measures = {"done": "Sizes done", "seconds": "Time, s", "kernels": "Kernels compiled", "MiB": "Memory gained, MiB"}
     return [_row(job, title, {side: found[side][key] for side in found}) for key, title in measures.items()]
 

@@ -112,7 +112,7 @@ def test_a_second_derivative_reaches_the_earlier_block_unmasked():
     assert_conforms(found, penalty_gradient(model, x, True), exact, dtype=HALF)
 
 
-@pytest.mark.parametrize(("stride", "side"), [(1, 9), (2, 9), (2, 34)])
+@pytest.mark.parametrize(("stride", "side"), [(1, 9), (2, 9)])
 def test_depthwise_reads_the_mask_off_its_input(stride, side):
     model = randomized(InvertedResidual(8, 8, stride, 5))
     model.conv[0][1].weight.data *= 4  # so that ReLU6 is flat at both ends

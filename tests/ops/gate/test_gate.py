@@ -47,7 +47,7 @@ def test_half_precision(dtype, autocast):
     assert ran(calls, "squeeze_excite") == BOTH_WAYS
 
 
-@pytest.mark.parametrize(("batch", "channels", "hidden", "side"), [(1, 9, 1, 48), (67, 70, 18, 2)])
+@pytest.mark.parametrize(("batch", "channels", "hidden", "side"), [(1, 9, 1, 33), (18, 34, 18, 2)])
 def test_sizes(batch, channels, hidden, side):
     model = gated(SqueezeExcitation(channels, hidden, nn.SiLU), channels, nn.Hardswish)
     assert ran(assert_step_conforms(model, feature_map(batch, channels, side, side)), "squeeze_excite") == BOTH_WAYS

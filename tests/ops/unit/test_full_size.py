@@ -8,6 +8,8 @@ from torch import nn
 from torchvision.models.resnet import Bottleneck
 
 import convweld as cw
+from convweld.bench import check
+from convweld.bench.step import Case, Step, initial_model, random_batch
 from tests.support.checks import assert_conforms, assert_repeats, backends, errors
 from tests.support.training import feature_map, randomized, step
 
@@ -69,6 +71,20 @@ def test_right_and_the_same_bits_ten_times(name):
                 except AssertionError as failure:
                     failures.append(str(failure))
         assert not failures, (backend, failures)
+
+
+@pytest.mark.parametrize("name", ["resnet50", "mobilenet_v2", "efficientnet_b0"])
+def test_whole_models_are_right_and_give_the_same_bits_ten_times(name):
+    """With the tiles that ship, and the masks that blocks hand to each other."""
+    model, batch = initial_model(name), random_batch(Case(name, 256, 224, "bfloat16"), torch.device("cuda"))
+
+    def first_step(side, dtype=torch.bfloat16):
+        (taken := Step(side, model, batch, dtype))()
+        return taken.outcome()
+
+    exact, stock = first_step("eager", torch.float32), first_step("eager")
+    assert not check.compare(first_step("convweld"), stock, exact, torch.bfloat16)["failed"]
+    assert_repeats(lambda: list(first_step("convweld").gradients.values()))
 
 
 def test_more_than_two_billion_elements():

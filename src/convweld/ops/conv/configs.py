@@ -13,7 +13,7 @@ from convweld.ops.conv.problem import ConvProblem, is_stem, keeps_mask
 _INDEX_LIMIT = 2**31 - 2**22  # pixel numbers are 32-bit, and loops step a little past the last
 # Below this many multiply-adds, the vendor's call costs the host more time than its kernel saves the GPU.
 _VENDOR_WORK = 8e9
-_HOPPER_SHARED_BYTES = 227 * 1024
+_HOPPER_SHARED_BYTES = 228 * 1024  # of a processor; each program reserves one more KiB than it uses
 
 
 class Tile(NamedTuple):
@@ -100,7 +100,12 @@ def forward_tile(problem: ConvProblem) -> Tile:
             return fitted(problem, Tile(256, columns, block_depth, 128, 3, 4, True, flattened=True))
         return fitted(problem, Tile(256, columns, block_depth, 256 if columns == 64 else 128, 3, 12, True, 128))
     if columns == 128:
-        return fitted(problem, Tile(128, columns, block_depth, 256, 3, 2, True, 128, depth <= 64 and problem.moments))
+        return fitted(
+            problem,
+            Tile(
+                128, columns, block_depth, 256, 3, 2 if depth <= 256 else 4, True, 128, depth <= 64 and problem.moments
+            ),
+        )
     return fitted(problem, Tile(128, columns, block_depth, 128, 2 if depth <= 64 else 3, 4, True, 128))
 
 
@@ -166,7 +171,7 @@ def streamed_tile(problem: ConvProblem, stage: str, paired: bool = False) -> Til
     deep = ceil_div(depth, block_depth) * block_depth * (1 + paired)
     itemsize = max(problem.epilogue.out_dtype.itemsize, (residual or problem.dtype).itemsize) if problem.epilogue else 2
     stage_bytes, tile_bytes = 2 * 64 * deep, itemsize * 64 * side
-    shared = 2 * deep * side + stages * stage_bytes + (stages if adds and not paired else 1) * tile_bytes + 2048
+    shared = 2 * deep * side + stages * stage_bytes + (stages if adds and not paired else 1) * tile_bytes + 1024
     resident = min(max(1, _HOPPER_SHARED_BYTES // shared), 2 if wide else 3)
     return Tile(64, side, block_depth, 128, stages - (shared > _HOPPER_SHARED_BYTES), resident, streamed=True)
 
