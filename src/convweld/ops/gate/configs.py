@@ -12,8 +12,11 @@ def refusals(problem: GateProblem) -> list[str]:
 
 
 def sums_tile(problem: GateProblem) -> Tile:
-    """On a small map a program is one warp, whose sums then need no shared memory."""
-    if problem.norm.shape[2] * problem.norm.shape[3] > 1024:
+    """On a small map a program is one warp, whose sums then need no shared memory.
+
+    float32 would show the rounding of that warp's longer sums.
+    """
+    if problem.norm.shape[2] * problem.norm.shape[3] > 1024 or problem.dtype.itemsize == 4:
         return Tile(2048, 128, programs_per_processor=8, widest=32, stages=4)
     return Tile(256, 32, programs_per_processor=8, widest=32 if problem.norm.channels % 64 else 64, stages=4)
 
