@@ -151,3 +151,12 @@ def test_our_side_is_compiled_on_request(monkeypatch):
     report = run([Case(CASE.model, 4, 64, "float32", compiled=True)])
     assert [cw.explain(model).fused_norms > 0 for model in compiled] == [True]
     assert "ours compiled too" in models.table(report)
+
+
+def test_the_peer_does_not_throw_our_compiled_code_away(monkeypatch):
+    """Our side would compile again inside its graph's capture."""
+    events = []
+    monkeypatch.setattr(torch, "compile", lambda model, **options: events.append("compile") or model)
+    monkeypatch.setattr(torch.compiler, "reset", lambda: events.append("reset"))
+    models.run("a command", [Case(CASE.model, 4, 64, "float32", compiled=True)], ["compile"], seconds=0)
+    assert events == ["reset", "compile", "compile"]

@@ -27,7 +27,7 @@ def test_the_chart_follows_its_results(project):
     def record(**ours):
         sides = {"convweld": ours, "compile": {"graph_ms": 30.0}}
         row = {"model": "net", "batch": 8, "sides": sides}
-        results.write(project / "benchmarks/models.json", results.report("models", "a command", [row]))
+        results.write(project / "benchmarks/resnets.json", results.report("models", "a command", [row]))
 
     for milliseconds, speedup in (20.0, "1.50×"), (40.0, "0.75×"):
         record(graph_ms=milliseconds)

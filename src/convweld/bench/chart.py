@@ -10,7 +10,7 @@ from convweld.bench.errors import SetupError, require
 from convweld.bench.sides import OURS
 
 PICTURE = Path("docs/speed.svg")
-_CHARTED = ("models", "convnext", "others")
+_CHARTED = ("resnets", "mobile", "others")
 
 
 def _bars(root: Path) -> tuple[list[tuple[str, float, float]], list[str]]:

@@ -99,6 +99,8 @@ def _baseline(case: Case, log: Callable[[str], None]) -> _Baseline:
 def _compare(baseline: _Baseline, peers: Sequence[str], graph: bool, seconds: float) -> Iterator[tuple[str, Entry]]:
     """Yields a side's entry whenever it has grown. Graphs come last, since a failed capture can spoil what follows."""
     timed = []
+    if "compile" in peers or baseline.case.compiled:
+        torch.compiler.reset()  # models share their classes' code, and each piece of code may only recompile so often
     for side in (OURS, *peers):
         entry: Entry = {}
         with _noting_failure(entry):
@@ -124,8 +126,6 @@ def _noting_failure(entry: Entry) -> Iterator[None]:
 
 def _measure(side: str, baseline: _Baseline, entry: Entry, seconds: float) -> Step:
     case = baseline.case
-    if side == "compile" or case.compiled:
-        torch.compiler.reset()  # models share their classes' code, and each piece of code may only recompile so often
     memory, device = sides.Memory(), sides.default_device()
     step = Step(side, baseline.model, random_batch(case, device), getattr(torch, case.dtype), case.mode, case.compiled)
     with record() as calls:

@@ -110,6 +110,8 @@ class Step:
     ) -> None:
         self.images, self.labels = batch
         self.dtype = dtype
+        # torch 2.11 leaves autocast's dtype out of its disk cache's key, and would run bfloat16 code for float16.
+        torch.compiler.config.cache_key_tag = str(dtype)
         self.model, self._forward = sides.prepare(side, model, self.images.device, compiled)
         self.model.train(mode != "inference")
         for norm in _norms(self.model) if mode == "frozen" else ():

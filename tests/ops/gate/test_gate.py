@@ -50,6 +50,7 @@ def test_half_precision(dtype, autocast):
 @pytest.mark.parametrize(("batch", "channels", "hidden", "side"), [(1, 9, 1, 33), (18, 34, 18, 2)])
 def test_sizes(batch, channels, hidden, side):
     model = gated(SqueezeExcitation(channels, hidden, nn.SiLU), channels, nn.Hardswish)
+    model[3].fc1.bias.data += 1  # a lone hidden unit whose terms cancel would magnify one rounding 65 times
     assert ran(assert_step_conforms(model, feature_map(batch, channels, side, side)), "squeeze_excite") == BOTH_WAYS
 
 
