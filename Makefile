@@ -9,7 +9,7 @@ demo: .venv/demo.stamp
 
 # Every worker loads PyTorch, and on a GPU holds a context of its own.
 test: .venv/dev.stamp
-	$(BIN)/python -m pytest -n auto --maxprocesses 8 $(ARGS)
+	$(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal $(ARGS)
 
 lint: .venv/dev.stamp
 	$(BIN)/ruff check .

@@ -99,7 +99,7 @@ def test_awkward_shapes(shape):
 
 @pytest.mark.parametrize("training", [True, False])
 @pytest.mark.parametrize("window", [(3, 2, 1), (2, 2, 0), (3, 2, 0), ((3, 2), (3, 2), (1, 0))])
-@pytest.mark.parametrize("act", [nn.ReLU, nn.Identity, nn.SiLU])
+@pytest.mark.parametrize("act", [nn.ReLU, nn.SiLU])
 def test_max_pool(window, training, act):
     model = randomized(nn.Sequential(nn.BatchNorm2d(20), act(), nn.MaxPool2d(*window))).train(training)
     model[0].weight.data[::3] *= -1

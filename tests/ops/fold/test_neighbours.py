@@ -84,7 +84,7 @@ def test_a_map_with_a_second_reader_is_masked_by_its_own_chain():
 
 def test_handing_over_the_mask_changes_no_bit():
     """Saved-tensor hooks turn the hand-over off. A second backward through a retained graph has it again."""
-    model, x = four_blocks()
+    model, x = four_blocks()[0][1:], feature_map(2, 32, 5, 5, dtype=HALF)
     weights = list(cw.fuse(randomized(model)).parameters())
     with cw.backend("triton"), torch.autocast(x.device.type, HALF), cw.record() as calls:
         with torch.autograd.graph.saved_tensors_hooks(torch.clone, torch.clone):
@@ -93,7 +93,7 @@ def test_handing_over_the_mask_changes_no_bit():
     expected = torch.autograd.grad(hooked, weights)
     for _ in range(2):
         torch.testing.assert_close(torch.autograd.grad(plain, weights, retain_graph=True), expected, rtol=0, atol=0)
-    assert mask_passes(calls) == 4 + 1 + 1
+    assert mask_passes(calls) == 3 + 1 + 1
 
 
 def test_a_second_derivative_reaches_the_earlier_block_unmasked():

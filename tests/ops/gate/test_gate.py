@@ -117,9 +117,9 @@ def test_full_size_is_right_and_repeats(channels, expansion, kernel, side):
 
 
 def workload():
-    x = torch.empty(256, 24, 56, 56, device="meta", dtype=torch.bfloat16).contiguous(memory_format=torch.channels_last)
+    x = torch.empty(256, 40, 56, 56, device="meta", dtype=torch.bfloat16).contiguous(memory_format=torch.channels_last)
     with cw.backend("triton"):
-        cw.fuse(block(24, 6).to("meta", torch.bfloat16))(x.requires_grad_()).sum().backward()
+        cw.fuse(gated(GATES["torchvision"]()).to("meta", torch.bfloat16))(x.requires_grad_()).sum().backward()
 
 
 @pytest.mark.parametrize("arch", DEVICES)

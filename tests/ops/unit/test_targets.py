@@ -29,14 +29,14 @@ def run(pattern, layers, side, adds=False):
 
 
 def workload():
-    """A stem, both kinds of block, the widest folded layer and shortcut, odd channels in float32, and inference."""
+    """A stem, both kinds of block, the widest folded layer, a paired one, odd channels in float32, and inference."""
     half = torch.bfloat16
     run(Pattern((RELU,), pool=MaxPool((3, 3), (2, 2), (1, 1))), [layer(3, 64, 7, 2, half)], 224)
     main = [layer(256, 128, 1, 1, half), layer(128, 128, 3, 2, half), layer(128, 512, 1, 1, half)]
     run(Pattern((RELU, RELU, NONE), True, RELU), [*main, layer(256, 512, 1, 2, half)], 56, adds=True)
     run(Pattern((RELU, NONE), after=RELU), [layer(512, 128, 1, 1, half), main[2]], 28, adds=True)
     run(Pattern((Activation("relu6"),)), [layer(256, 1024, 1, 1, torch.float16)], 14)
-    run(Pattern((NONE,), True, RELU), [layer(128, 512, 1, 1, half) for _ in range(2)], 56, adds=True)
+    run(Pattern((NONE,), True, RELU), [layer(64, 256, 1, 1, half) for _ in range(2)], 56, adds=True)
     run(Pattern((RELU,)), [layer(256, 64, 1, 1, half)], 56)
     run(Pattern((Activation("gelu"),)), [layer(33, 20, 3, 1, torch.float32)], 28)
     with torch.no_grad():
