@@ -14,6 +14,8 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 
 
 def pytest_collection_modifyitems(items):
+    # Compiling for a target takes up to a minute. Left to the end, it would keep every other worker idle.
+    items.sort(key=lambda item: not item.name.startswith(("test_kernels_compile", "test_compiles")))
     if not torch.cuda.is_available():
         for item in items:
             if "gpu" in item.keywords:
