@@ -13,7 +13,7 @@ from torchvision.models.mobilenetv2 import InvertedResidual
 from torchvision.models.resnet import BasicBlock
 
 import convweld as cw
-from convweld.ops.unit import ahead, api
+from convweld.ops.unit import ahead
 from convweld.runtime import plans
 from convweld.runtime.launcher import Launch
 from convweld.runtime.rehearsal import rehearse
@@ -123,12 +123,9 @@ def variant(launch, leading):
 
 @pytest.mark.parametrize("frozen", [True, False])
 def test_new_image_sizes_soon_stop_needing_new_kernels(monkeypatch, frozen):
-    def plan_and_list(problem, named):
-        rehearsal.launches.extend(ahead.upcoming_launches(problem, named))
-        return ahead.plan_chain(problem, named)
-
     monkeypatch.setattr(ahead, "_seen", defaultdict(set))
-    monkeypatch.setattr(api, "plan_and_compile", plan_and_list)
+    monkeypatch.setattr(ahead, "_compiles", lambda problem: True)
+    monkeypatch.setattr(Launch, "compile_ahead", lambda *call: rehearsal.launches.append(call))
     norm = torchvision.ops.FrozenBatchNorm2d if frozen else nn.BatchNorm2d
     with torch.device("meta"):
         model = torchvision.models.resnet.ResNet(torchvision.models.resnet.Bottleneck, [2] * 4, norm_layer=norm)
@@ -145,7 +142,7 @@ def test_new_image_sizes_soon_stop_needing_new_kernels(monkeypatch, frozen):
 
 
 @pytest.mark.parametrize("name", ["resnet50", "efficientnet_b0"])
-def test_every_kernel_starts_compiling_during_the_first_chain(monkeypatch, name):
+def test_every_kernel_starts_compiling_before_the_first_launch(monkeypatch, name):
     started = {}
     monkeypatch.setattr(ahead, "_seen", defaultdict(set))
     monkeypatch.setattr(ahead, "_compiles", lambda problem: True)
@@ -155,7 +152,7 @@ def test_every_kernel_starts_compiling_during_the_first_chain(monkeypatch, name)
     with rehearse(DEVICES["sm_90"]) as made:
         model(torch.empty(256, 3, 224, 224, device="meta").bfloat16()).sum().backward()
     of_chains = {variant(*call) for call in made.launches if not call[0].kernel.__name__.startswith("excite")}
-    assert len(of_chains) > 50 and of_chains <= started.keys() and max(started.values()) < 20
+    assert len(of_chains) > 50 and of_chains <= started.keys() and not any(started.values())
 
 
 def test_onnx_holds_standard_operators_and_gives_stocks_answer(tmp_path):

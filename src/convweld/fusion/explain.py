@@ -94,7 +94,7 @@ class Observer:
 
 
 def _formula(site: Site) -> str:
-    pattern, steps, gated = site.pattern, [], {gate[0] for gate in site.gates}
+    pattern, steps, gated = site.pattern, [], site.gates
     for index, act in enumerate(pattern.acts):
         steps += ["conv" * (site.layers[index][0] is not None), "norm", act.name, "squeeze-excite" * (index in gated)]
     steps += ["max-pool" if pattern.pool else "", "drop-path" if site.drop_path is not None else ""]

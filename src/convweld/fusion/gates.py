@@ -29,20 +29,29 @@ def _averaged(node: fx.Node) -> Any:
     return args[0] if callee in ("mean", torch.mean) and over_pixels else None
 
 
+class GateSlots(NamedTuple):
+    """A gate's two convolutions, as slots of the guards' live objects, and their activations."""
+
+    reduce: int
+    expand: int
+    act: Activation
+    squash: Activation
+
+
 class GateMatch(NamedTuple):
     """x · squash(expand(act(reduce(mean(x))))), whose values nothing else reads."""
 
     x: fx.Node
     nodes: list[fx.Node]
-    settings: tuple[int, int, Activation, Activation]  # the slots of reduce and expand; act and squash
+    slots: GateSlots
 
 
-def _squashed(node: fx.Node) -> tuple[Any, str | None]:
+def _squashed(node: Any) -> tuple[Any, str | None]:
+    """The input and the name of a sigmoid or hardsigmoid. For any other node the name is None."""
+    if not isinstance(node, fx.Node):
+        return None, None
     if role := node.meta.get("role"):
-        return role.operands[:1] and role.operands[0], role.detail if role.detail in (
-            "sigmoid",
-            "hardsigmoid",
-        ) else None
+        return (role.operands[0], role.detail) if role.detail in _SQUASHES.values() else (None, None)
     callee, args = call_of(node)
     return (args[0], _SQUASHES.get(callee)) if args and "out" not in node.kwargs else (None, None)
 
@@ -65,14 +74,15 @@ def gate_ending_at(product: fx.Node) -> GateMatch | None:
     if callee not in _PRODUCTS or len(operands) != 2 or product.kwargs:
         return None
     for x, factors in operands, operands[::-1]:
-        logits, squash = _squashed(factors) if isinstance(factors, fx.Node) else (None, None)
+        logits, squash = _squashed(factors)
         expand = _linear(logits) if squash else None
         act = expand and role_of(expand.operands[0])
         reduce = _linear(act.operands[0]) if act and act.kind == "act" else None
         if squash and expand and act and reduce and _averaged(reduce.operands[0]) is x and len(x.users) == 2:
             nodes: list[Any] = [reduce.operands[0], act.operands[0], expand.operands[0], logits, factors]
             if all(len(node.users) == 1 for node in nodes):
-                return GateMatch(x, [*nodes, product], (reduce.slot, expand.slot, act.detail, Activation(squash)))
+                slots = GateSlots(reduce.slot, expand.slot, act.detail, Activation(squash))
+                return GateMatch(x, [*nodes, product], slots)
     return None
 
 

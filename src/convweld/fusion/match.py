@@ -1,11 +1,11 @@
 """Finding chains in a traced graph."""
 
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import fx
 
-from convweld.fusion.gates import GateMatch, gate_ending_at
+from convweld.fusion.gates import GateMatch, GateSlots, gate_ending_at
 from convweld.fusion.roles import Role, role_of, takes_any_rank
 from convweld.ops.batch_norm.problem import Activation, MaxPool
 
@@ -17,7 +17,7 @@ class Link(NamedTuple):
     conv: Role | None
     norm: Role
     act: Activation
-    gate: Any = None  # a GateMatch's settings
+    gate: GateSlots | None = None
 
 
 @dataclass(eq=False)
@@ -117,7 +117,7 @@ class _Matcher:
     def gate(self, gate: GateMatch) -> None:
         match = self.ends.get(gate.x)
         if match and match.is_open and not match.links[-1].gate and self.extend(match, *gate.nodes):
-            match.links[-1] = match.links[-1]._replace(gate=gate.settings)
+            match.links[-1] = match.links[-1]._replace(gate=gate.slots)
 
     def add(self, node: fx.Node, role: Role) -> None:
         sides = []

@@ -1,20 +1,21 @@
 """A matched chain as it runs: it reads the live modules at each call and hands them to the unit."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from convweld.fusion.gates import GateSlots
 from convweld.fusion.match import Match
 from convweld.fusion.scope import scope
 from convweld.nn._layers import read_layer
 from convweld.ops.common.tensors import autocast_dtype, compute_dtype
 from convweld.ops.gate.problem import Gate
-from convweld.ops.unit import ahead
+from convweld.ops.unit.ahead import Follower
 from convweld.ops.unit.api import run_chain
 from convweld.ops.unit.chain import Layer, Pattern
-from convweld.runtime.context import state
 
 
 class Site(NamedTuple):
@@ -24,13 +25,14 @@ class Site(NamedTuple):
     layers: tuple[tuple[int | None, int, bool], ...]  # convolution, norm, and whether the former pads "same"
     drop_path: int | None
     adds: bool
-    gates: tuple[tuple[Any, ...], ...]  # a layer's index, then a GateMatch's settings
+    gates: dict[int, GateSlots]  # by layer
     private: bool
     following: tuple[Any, ...] = ()  # see `linked`
 
     def modules(self, live: tuple[Any, ...]) -> tuple[Any, ...]:
         slots = [slot for layer in self.layers for slot in layer[:2] if slot is not None]
-        return tuple(live[slot] for slot in (*slots, *(slot for gate in self.gates for slot in gate[1:3])))
+        slots += [slot for gate in self.gates.values() for slot in (gate.reduce, gate.expand)]
+        return tuple(live[slot] for slot in slots)
 
 
 def site_of(match: Match, channels_last: bool) -> Site:
@@ -41,7 +43,7 @@ def site_of(match: Match, channels_last: bool) -> Site:
         for link in (*match.links, match.shortcut)
         if link
     )
-    gates = tuple((index, *link.gate) for index, link in enumerate(match.links) if link.gate)
+    gates = {index: link.gate for index, link in enumerate(match.links) if link.gate}
     drop_path = match.drop_path.slot if match.drop_path else None
     return Site(pattern, layers, drop_path, match.added is not None, gates, match.private)
 
@@ -60,20 +62,15 @@ def linked(sites: Sequence[Site], matches: Sequence[Match]) -> tuple[Site, ...]:
 
 def _read_layers(site: Site, live: tuple[Any, ...]) -> list[Layer]:
     layers = [read_layer(None if conv is None else live[conv], live[norm], same) for conv, norm, same in site.layers]
-    for index, reduce, expand, act, squash in site.gates:
+    for index, (reduce, expand, act, squash) in site.gates.items():
         gate = Gate(live[reduce].weight, live[reduce].bias, live[expand].weight, live[expand].bias, act, squash)
         layers[index] = Layer._make((*layers[index][:4], gate))
     return layers
 
 
-def _look_ahead(site: Site, live: tuple[Any, ...], out: Tensor) -> None:
-    followers = (
-        ahead.Follower(each.pattern, _read_layers(each, live), each.adds, each.drop_path is not None, each.private)
-        for each in site.following
-    )
-    for plan in ahead.novel[:]:
-        is_this_chains = plan.problem.pattern == site.pattern and plan.main[-1].step.norm.output == out.shape
-        ahead.compile_followers(plan, followers if is_this_chains else (), state.context.backend)
+def _followers(site: Site, live: tuple[Any, ...]) -> Iterator[Follower]:
+    for later in site.following:
+        yield Follower(later.pattern, _read_layers(later, live), later.adds, later.drop_path is not None, later.private)
 
 
 def run_site(site: Site, live: tuple[Any, ...], x: Tensor, z: Any) -> Tensor:
@@ -86,11 +83,8 @@ def run_site(site: Site, live: tuple[Any, ...], x: Tensor, z: Any) -> Tensor:
     if drop_path is not None:  # the module itself draws its factors, so they are the ones that stock would draw
         dtype = compute_dtype(x.dtype, autocast_dtype(x.device.type))
         sample_scale = live[drop_path](x.new_ones((x.shape[0], 1, 1, 1), dtype=dtype))
+    followers = partial(_followers, site, live)
     if scope.observer:
         with scope.observer.running(site.modules(live), site):
-            out = run_chain(pattern, layers, x, z, sample_scale, private=site.private)
-    else:
-        out = run_chain(pattern, layers, x, z, sample_scale, private=site.private)
-    if not torch.compiler.is_compiling() and ahead.novel:
-        _look_ahead(site, live, out)
-    return out
+            return run_chain(pattern, layers, x, z, sample_scale, private=site.private, followers=followers)
+    return run_chain(pattern, layers, x, z, sample_scale, private=site.private, followers=followers)

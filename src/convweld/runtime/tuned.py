@@ -25,6 +25,11 @@ class Choice(NamedTuple):
     backend: str
     settings: dict[str, int]  # of the best Triton kernel, also where the vendor's is better still
 
+    def over(self, usual: Settings) -> Settings:
+        """A named tuple of settings with these values in it. A field added since the tuning keeps its usual value."""
+        found: Any = usual
+        return found._replace(**self.settings) if self.settings.keys() <= set(found._fields) else usual
+
 
 class Entry(NamedTuple):
     key: Key
@@ -97,7 +102,8 @@ def forget() -> None:
 
 def choice(key: Key) -> Choice | None:
     """The user's plan, else one that ships."""
-    return stored(key) or _shipped(key["arch"]).get(_portable(key))
+    shipped = _shipped(key["arch"])
+    return stored(key) or (shipped.get(_portable(key)) if shipped else None)
 
 
 def stored(key: Key) -> Choice | None:
@@ -110,10 +116,7 @@ def stored(key: Key) -> Choice | None:
 
 
 def settings_for(key: Key, usual: Settings) -> Settings:
-    """A named tuple of settings with the tuned values in it. A field added since the tuning keeps its usual value."""
-    found: Any = usual
-    chosen = choice(key)
-    return found._replace(**chosen.settings) if chosen and chosen.settings.keys() <= set(found._fields) else usual
+    return chosen.over(usual) if (chosen := choice(key)) else usual
 
 
 def store(entry: Entry) -> None:

@@ -58,3 +58,18 @@ def same_padding(side: int, taps: int, stride: int, dilation: int) -> tuple[int,
     span = dilation * (taps - 1)
     total = span if stride == 1 else max(span - (side - 1) % stride, 0)
     return total // 2, total - total // 2
+
+
+def is_dense(shape: Any, strides: Any) -> bool:
+    """Whether the elements fill their memory, in any order of the axes, with no gap and no overlap."""
+    covered = 1
+    for stride, size in sorted(zip(strides, shape, strict=True)):
+        if size > 1 and stride != covered:
+            return False
+        covered *= size
+    return True
+
+
+def gradient_strides(shape: Any, strides: Any) -> Any:
+    """As autograd lays out a parameter's gradient: like the parameter if that is dense, and else row-major."""
+    return strides if is_dense(shape, strides) else tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))

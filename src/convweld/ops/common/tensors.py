@@ -25,15 +25,20 @@ def is_transformed() -> bool:
 
 def is_transformed_while_compiling() -> bool:
     """The same for torch.export and torch.func, in a form that Dynamo traces."""
-    # In torch 2.11, `is_exporting()` is true under torch.compile as well.
-    return torch.compiler._is_exporting_flag or torch._C._are_functorch_transforms_active()
+    # In torch 2.11 `is_exporting()` is true under torch.compile as well. By 2.16 it is right, and its flag is gone.
+    exporting = torch.compiler.is_exporting() and getattr(torch.compiler, "_is_exporting_flag", True)
+    return exporting or torch._C._are_functorch_transforms_active()
+
+
+def dense(tensor: Tensor, dtype: torch.dtype, memory_format: torch.memory_format) -> Tensor:
+    """The tensor in `dtype`, dense in the format and aligned to 16 bytes: itself if it is, and else one copy."""
+    if tensor.dtype is dtype and tensor.is_contiguous(memory_format=memory_format) and not tensor.data_ptr() & 15:
+        return tensor
+    return tensor.to(dtype, memory_format=memory_format, copy=True)
 
 
 def nhwc(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    """The tensor in `dtype`, dense, channels-last and aligned to 16 bytes: itself if it is, and else one copy."""
-    if tensor.dtype is dtype and tensor.is_contiguous(memory_format=CHANNELS_LAST) and not tensor.data_ptr() & 15:
-        return tensor
-    return tensor.to(dtype, memory_format=CHANNELS_LAST, copy=True)
+    return dense(tensor, dtype, CHANNELS_LAST)
 
 
 def empty_nhwc(shape: Shape, dtype: torch.dtype, device: torch.device) -> Tensor:

@@ -35,11 +35,10 @@ def key(problem: ConvProblem, stage: str) -> tuned.Key:
 
 
 def tile(problem: ConvProblem, stage: str) -> configs.Tile:
-    wanted = key(problem, stage)
-    if tuned.choice(wanted) is None:
+    if (chosen := tuned.choice(key(problem, stage))) is None:
         return configs.usual_tile(problem, stage)
     # A plan with no `streamed` among its settings was tuned for the general kernel.
-    return tuned.settings_for(wanted, configs.TILES[stage](problem))
+    return chosen.over(configs.TILES[stage](problem))
 
 
 def vendor_advantages(stage: str, problem: ConvProblem) -> list[str]:

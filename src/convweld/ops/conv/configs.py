@@ -155,25 +155,34 @@ def streams(problem: ConvProblem, stage: str) -> bool:
     return fits and device_fits and stage != "weight_gradient" and is_pointwise(problem)
 
 
+def _streamed_shared_bytes(problem: ConvProblem, tile: Tile, depth: int, outputs: int) -> int:
+    """A program's weights, the rows of each stage, and `outputs` tiles on their way in or out."""
+    itemsize = 2
+    if epilogue := problem.epilogue:
+        itemsize = max(epilogue.out_dtype.itemsize, (epilogue.tail.residual or problem.dtype).itemsize)
+    return 2 * depth * (tile.columns + tile.stages * tile.rows) + outputs * itemsize * tile.rows * tile.columns + 1024
+
+
 def streamed_tile(problem: ConvProblem, stage: str, paired: bool = False) -> Tile:
-    """Measured on Hopper: three or four stages, and no more programs than stay resident."""
+    """Measured on Hopper: three to five stages, and no more programs than stay resident."""
     columns, depth = _sides(problem, stage)
     block_depth, forward = fitting_block(depth, 16, 64), stage == "forward"
-    residual = problem.epilogue.tail.residual if problem.epilogue else None
-    adds = residual is not None if forward else problem.accumulates
+    adds = bool(problem.epilogue and problem.epilogue.tail.residual) if forward else problem.accumulates
     # A tile of 128 columns has too many registers for moments, and halves what deep inputs cost the L2 cache.
-    wide = fitting_block(columns, 64, 128) == 128 and not (paired or (forward and problem.moments))
-    if wide and adds and depth <= 64:
+    may_be_wide = fitting_block(columns, 64, 128) == 128 and not (paired or (forward and problem.moments))
+    if may_be_wide and adds and depth <= 64:
         return Tile(64, 128, block_depth, 256, 4 if forward else 3, 1 if forward else 16, streamed=True)
-    wide = wide and (depth > 192 or not (forward or adds))
-    side = 128 if wide else 32 if columns <= 32 or (depth <= 16 and columns % 64) else 64
-    stages = 5 if side == 32 and depth <= 32 else 4 if forward and not wide and (adds or depth > 192) else 3
-    deep = ceil_div(depth, block_depth) * block_depth * (1 + paired)
-    itemsize = max(problem.epilogue.out_dtype.itemsize, (residual or problem.dtype).itemsize) if problem.epilogue else 2
-    stage_bytes, tile_bytes = 2 * 64 * deep, itemsize * 64 * side
-    shared = 2 * deep * side + stages * stage_bytes + (stages if adds and not paired else 1) * tile_bytes + 1024
-    resident = min(max(1, _HOPPER_SHARED_BYTES // shared), 2 if wide else 3)
-    return Tile(64, side, block_depth, 128, stages - (shared > _HOPPER_SHARED_BYTES), resident, streamed=True)
+    if may_be_wide and (depth > 192 or not (forward or adds)):
+        tile = Tile(64, 128, block_depth, 128, 3, 2, streamed=True)
+    else:
+        side = 32 if columns <= 32 or (depth <= 16 and columns % 64) else 64
+        stages = 4 if forward and (adds or depth > 192) else 3
+        tile = Tile(64, side, block_depth, 128, 5 if side == 32 and depth <= 32 else stages, 3, streamed=True)
+    whole_depth = ceil_div(depth, block_depth) * block_depth * (1 + paired)
+    shared = _streamed_shared_bytes(problem, tile, whole_depth, tile.stages if adds and not paired else 1)
+    if shared > _HOPPER_SHARED_BYTES:
+        return tile._replace(stages=tile.stages - 1, programs_per_processor=1)
+    return tile._replace(programs_per_processor=min(tile.programs_per_processor, _HOPPER_SHARED_BYTES // shared))
 
 
 def usual_tile(problem: ConvProblem, stage: str) -> Tile:

@@ -9,12 +9,13 @@ from torch import Tensor
 from convweld.ops.common.tensors import (
     autocast_dtype,
     compute_dtype,
+    dense,
     is_plain,
     is_transformed,
     is_transformed_while_compiling,
 )
 from convweld.ops.depthwise import checks, library, reference
-from convweld.ops.depthwise.autograd import Depthwise, dense, run_forward
+from convweld.ops.depthwise.autograd import Depthwise, run_forward
 from convweld.ops.depthwise.checks import Geometry, described
 from convweld.ops.depthwise.passes import OP
 from convweld.runtime import plans

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from convweld.ops.common.tensors import is_plain, is_transformed
+from convweld.ops.common.tensors import dense, is_plain, is_transformed
 from convweld.ops.depthwise import reference
 from convweld.ops.depthwise.passes import OP, Passes
 from convweld.runtime.context import Call, Context, state
@@ -14,13 +14,6 @@ from convweld.runtime.context import Call, Context, state
 Gradients = tuple[Tensor | None, Tensor | None, Tensor | None]
 
 _is_batched = torch._C._functorch.is_legacy_batchedtensor
-
-
-def dense(tensor: Tensor, dtype: torch.dtype, memory_format: torch.memory_format) -> Tensor:
-    """The tensor in `dtype`, dense in the format and aligned to 16 bytes: itself if it is, and else one copy."""
-    if tensor.dtype is dtype and tensor.is_contiguous(memory_format=memory_format) and not tensor.data_ptr() & 15:
-        return tensor
-    return tensor.to(dtype, memory_format=memory_format, copy=True)
 
 
 def run_forward(passes: Passes, x: Tensor, w: Tensor, bias: Tensor | None, context: Context) -> Tensor:

@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from convweld.ops.common.sizes import output_sides, same_padding
+from convweld.ops.common.sizes import gradient_strides, output_sides, same_padding
 from convweld.ops.common.tensors import compute_dtype
 from convweld.ops.depthwise import passes
-from convweld.ops.depthwise.problem import DepthwiseProblem, gradient_strides
+from convweld.ops.depthwise.problem import DepthwiseProblem
 from convweld.runtime.device import describe
 from convweld.runtime.errors import InputError
 

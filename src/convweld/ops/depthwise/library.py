@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from convweld.ops.common.sizes import output_sides
-from convweld.ops.depthwise.autograd import dense, run_backward, run_forward
+from convweld.ops.common.sizes import gradient_strides, output_sides
+from convweld.ops.common.tensors import dense
+from convweld.ops.depthwise.autograd import run_backward, run_forward
 from convweld.ops.depthwise.checks import Geometry, described, plan_call
 from convweld.ops.depthwise.passes import Passes
-from convweld.ops.depthwise.problem import gradient_strides
 from convweld.runtime import plans
 from convweld.runtime.context import state
 

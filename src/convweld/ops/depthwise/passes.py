@@ -8,7 +8,7 @@ from convweld.ops.batch_norm.problem import Activation
 from convweld.ops.common.tensors import FLOATS, nhwc
 from convweld.ops.conv.problem import ConvPasses, ConvProblem
 from convweld.ops.depthwise import configs, reference, vendor
-from convweld.ops.depthwise.problem import DepthwiseProblem, gradient_strides
+from convweld.ops.depthwise.problem import DepthwiseProblem
 from convweld.runtime.registry import Deferred, Kernel, Stage, registry
 
 OP = "depthwise"
@@ -61,7 +61,7 @@ def in_unit(problem: ConvProblem) -> DepthwiseProblem:
         padding=problem.padding,
         dilation=problem.dilation,
         weight_dtype=problem.weight_dtype,
-        weight_strides=gradient_strides(problem.weight, problem.weight_strides),
+        weight_strides=problem.weight_strides,
         moments=problem.moments,
         accumulates=problem.accumulates,
     )

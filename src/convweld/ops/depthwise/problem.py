@@ -112,13 +112,3 @@ class DepthwiseProblem:
     def data_gradient(self) -> Filtering:
         rows, columns = self.forward.rows.transposed(), self.forward.columns.transposed()
         return Filtering(self.output, self.input, rows, columns, transposed=True)
-
-
-def gradient_strides(shape: tuple[int, ...], strides: tuple[int, ...]) -> tuple[int, ...]:
-    """A weight's own strides, unless its elements share memory, which its gradient's cannot."""
-    extent = 1
-    for stride, size in sorted(zip(strides, shape, strict=True)):
-        if size > 1 and stride < extent:
-            return torch.empty(shape, device="meta").stride()
-        extent += (size - 1) * stride
-    return strides

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 from torch.compiler import is_compiling, is_dynamo_compiling
 
-from convweld.ops.common.tensors import is_plain, is_transformed
+from convweld.ops.common.tensors import is_plain, is_transformed, is_transformed_while_compiling
 from convweld.ops.softmax import autograd, plans, repeats
 from convweld.ops.softmax.problem import DTYPES, Ints
 from convweld.runtime.context import Call, state
@@ -122,8 +122,7 @@ def _result_dtype(op: str, x: Tensor, dtype: torch.dtype | None) -> torch.dtype:
 
 
 def _compiled(op: str, x: Tensor, dim: int | Ints | None, keepdim: bool, dtype: torch.dtype | None) -> Tensor:
-    # The flag behind `is_exporting()`, which torch 2.11 answers with True under torch.compile too.
-    if torch.compiler._is_exporting_flag or not is_plain(x) or x.is_complex() or _differentiated_by_transform():
+    if is_transformed_while_compiling() or forward_ad._current_level >= 0 or not is_plain(x) or x.is_complex():
         return _stock(op, x, dim, keepdim, dtype)
     dtype = _result_dtype(op, x, dtype)
     axes = list(plans.axes_of(dim, x.dim()))
@@ -132,10 +131,6 @@ def _compiled(op: str, x: Tensor, dim: int | Ints | None, keepdim: bool, dtype: 
     if op == "logsumexp":
         return autograd.logsumexp_op(x, axes, dtype, keepdim, state.context.backend)[0]
     return autograd.softmax_op(x, axes, dtype, op == "log_softmax", state.context.backend)
-
-
-def _differentiated_by_transform() -> bool:
-    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
 
 
 def _standard(op: str, x: Tensor, dim: int | Ints | None, keepdim: bool, dtype: torch.dtype | None) -> Tensor:

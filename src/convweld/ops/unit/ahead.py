@@ -3,7 +3,7 @@
 import contextlib
 import math
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -24,8 +24,6 @@ from convweld.runtime.rehearsal import listing
 
 # The sizes at which each chain has been rehearsed. Only a much larger or smaller one can need other kernels.
 _seen: defaultdict[Hashable, set[int]] = defaultdict(set)
-# The last plan that needed rehearsing, until its caller has looked at the chains after it. It is only a hint.
-novel: list[ChainPlan] = []
 
 
 def _blank(like: Facts | None) -> Any:
@@ -84,14 +82,17 @@ def _compiles(problem: ChainProblem) -> bool:
     return problem.x.device.type == "cuda" and not torch.cuda.is_current_stream_capturing()
 
 
+def _start_compiling(plan: ChainPlan, named: str | None) -> bool:
+    """Whether the chain is new at this size."""
+    launches = upcoming_launches(plan.problem, named) if plan.main and _compiles(plan.problem) else []
+    for bound, leading in launches:
+        bound.compile_ahead(leading)
+    return bool(launches)
+
+
 def plan_and_compile(problem: ChainProblem, named: str | None) -> ChainPlan:
     plan = plan_chain(problem, named)
-    if plan.main and _compiles(problem):
-        launches = upcoming_launches(problem, named)
-        for bound, leading in launches:
-            bound.compile_ahead(leading)
-        if launches:
-            novel[:] = [plan]
+    _start_compiling(plan, named)
     return plan
 
 
@@ -105,20 +106,27 @@ class Follower(NamedTuple):
     private: bool
 
 
-def compile_followers(plan: ChainPlan, followers: Iterable[Follower], named: str | None) -> None:
-    """Start on later chains' kernels too. Left to their turn, a model's chains would compile one after another."""
+Followers = Callable[[], Iterable[Follower]]  # called only for a new chain, since reading the layers takes time
+
+
+def _problem_after(plan: ChainPlan, follower: Follower) -> ChainProblem:
+    pattern, layers, adds_input, scaled, private = follower
+    last, before = plan.main[-1].step.norm, plan.problem
+    x = facts(empty_nhwc(last.output, last.out_dtype, torch.device("meta")))._replace(device=before.x.device)
+    scale = Facts((x.shape[0], 1, 1, 1), compute_dtype(x.dtype, before.autocast), x.device, (1,) * 4, x.kind)
+    trains = any(tensor is not None and tensor.requires_grad for layer in layers for tensor in layer.parameters)
+    return ChainProblem(
+        pattern, layer_facts(layers), x, x if adds_input else None, adds_input, scale if scaled else None,
+        before.autocast, before.tf32, before.differentiable or (trains and torch.is_grad_enabled()),
+        private and plan.offers_mask and before.differentiable,
+    )  # fmt: skip
+
+
+def compile_onward(plan: ChainPlan, followers: Followers, named: str | None) -> None:
+    """Start on a new chain's kernels, and on those of later chains, which would else compile one after another."""
+    if not _start_compiling(plan, named):
+        return
     with contextlib.suppress(InputError):  # the chain's own call will raise it
-        for pattern, layers, adds_input, scaled, private in followers:
-            last, before = plan.main[-1].step.norm, plan.problem
-            made = empty_nhwc(last.output, last.out_dtype, torch.device("meta"))
-            x = facts(made)._replace(device=before.x.device)
-            scale = Facts((len(made), 1, 1, 1), compute_dtype(x.dtype, before.autocast), x.device, (1,) * 4, x.kind)
-            trains = any(tensor is not None and tensor.requires_grad for each in layers for tensor in each.parameters)
-            problem = ChainProblem(
-                pattern, layer_facts(layers), x, x if adds_input else None, adds_input, scale if scaled else None,
-                before.autocast, before.tf32, before.differentiable or (trains and torch.is_grad_enabled()),
-                private and plan.offers_mask and before.differentiable,
-            )  # fmt: skip
-            if not (plan := plan_and_compile(problem, named)).main:
+        for follower in followers():
+            if not (plan := plan_and_compile(_problem_after(plan, follower), named)).main:
                 break
-    novel.clear()

@@ -16,10 +16,10 @@ from convweld.ops.common.tensors import (
     is_transformed_while_compiling,
 )
 from convweld.ops.unit import reference
-from convweld.ops.unit.ahead import plan_and_compile
+from convweld.ops.unit.ahead import Followers, compile_onward
 from convweld.ops.unit.autograd import Chain, node_with_mask, run_forward
 from convweld.ops.unit.chain import Layer, Pattern
-from convweld.ops.unit.plan import ChainPlan
+from convweld.ops.unit.plan import ChainPlan, plan_chain
 from convweld.ops.unit.problem import ChainProblem, facts, layer_facts
 from convweld.runtime import plans
 from convweld.runtime.context import Call, Context, state
@@ -37,6 +37,7 @@ def plan_for(
     differentiable: bool,
     masks_input: bool,
     named: str | None,
+    followers: Followers,
 ) -> ChainPlan:
     autocast = autocast_dtype("cuda" if x.is_cuda else x.device.type)
     flags = (autocast, tf32_allowed(), differentiable, masks_input)
@@ -50,7 +51,8 @@ def plan_for(
     plan = plans.cache.recall(key, tensors)
     if plan is None:
         problem = ChainProblem(pattern, layer_facts(layers), facts(x), facts(z), z is x, facts(sample_scale), *flags)
-        plan = plans.cache.get(plan_and_compile, problem, named)
+        plan = plans.cache.get(plan_chain, problem, named)
+        compile_onward(plan, followers, named)
         plans.cache.remember(key, tensors, plan)
     return plan
 
@@ -75,6 +77,7 @@ def run_chain(
     sample_scale: Tensor | None = None,
     *,
     private: bool = False,
+    followers: Followers = tuple,
 ) -> Tensor:
     """Run the layers, the shortcut's last, as `Pattern` describes. `private` promises that nothing else sees x."""
     if torch.compiler.is_compiling():
@@ -92,7 +95,9 @@ def run_chain(
         inputs += layer.parameters
     differentiable = torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in inputs)
     earlier = node_with_mask(x) if private and differentiable else None
-    plan = plan_for(pattern, layers, x, z, sample_scale, differentiable, earlier is not None, context.backend)
+    plan = plan_for(
+        pattern, layers, x, z, sample_scale, differentiable, earlier is not None, context.backend, followers
+    )
     if not plan.main:
         if pattern.channels_last:
             x = x.contiguous(memory_format=CHANNELS_LAST)

@@ -1,6 +1,5 @@
 """A chain's hashable description, and the checks that turn it into one problem a convolution and a norm."""
 
-import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -8,6 +7,7 @@ import torch
 from torch import Tensor
 
 from convweld.ops.batch_norm.problem import NormProblem, Tail
+from convweld.ops.common.sizes import gradient_strides
 from convweld.ops.common.tensors import compute_dtype
 from convweld.ops.conv.problem import ConvProblem
 from convweld.ops.gate.problem import Gate, GateProblem
@@ -84,16 +84,6 @@ class _Map(NamedTuple):
     dtype: torch.dtype
 
 
-def _gradient_strides(weight: Facts) -> Any:
-    """The weight's own, unless they leave gaps or overlap."""
-    covered = 1
-    for stride, size in sorted(zip(weight.strides, weight.shape, strict=True)):
-        if size > 1 and stride != covered:
-            return tuple(math.prod(weight.shape[axis + 1 :]) for axis in range(4))
-        covered *= size
-    return weight.strides
-
-
 def _check_conv(problem: ChainProblem, device: Device, layer: LayerFacts, source: _Map) -> ConvProblem:
     assert layer.weight and layer.window
     weight, window, shape = layer.weight, layer.window, tuple(source.shape)
@@ -111,7 +101,7 @@ def _check_conv(problem: ChainProblem, device: Device, layer: LayerFacts, source
     padding = window.sides(shape[2:], weight.shape[2:])
     if min(*window.stride, *window.dilation) < 1 or min(*padding[0], *padding[1]) < 0:
         raise InputError(f"convolution: expected a positive stride and dilation and no negative padding, got {window}")
-    strides = _gradient_strides(weight)
+    strides = gradient_strides(weight.shape, weight.strides)
     conv = ConvProblem(
         device, dtype, shape, tuple(weight.shape), weight.dtype, strides, window.stride, padding, window.dilation,
         window.groups, tf32=problem.tf32 and dtype == torch.float32, moments=layer.batch_statistics,

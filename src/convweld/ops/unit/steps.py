@@ -8,6 +8,7 @@ from torch._subclasses.functional_tensor import FunctionalTensor
 
 from convweld.ops.batch_norm import passes as norm_passes
 from convweld.ops.batch_norm.problem import ZEROING, Activation
+from convweld.ops.common.sizes import is_dense
 from convweld.ops.common.tensors import FLOATS, compute_dtype
 from convweld.ops.conv.problem import is_stem
 from convweld.ops.depthwise.passes import joins_gradients
@@ -91,11 +92,10 @@ def _gate_fits(problem: ChainProblem, facts: LayerFacts, step: Step) -> bool:
     reduce, reduce_bias, expand, expand_bias = tensors = facts.gate[:4]
     channels, hidden, dtype = step.norm.channels, reduce.shape[0], compute_dtype(step.norm.out_dtype, problem.autocast)
     for weight, bias, shape in (reduce, reduce_bias, (hidden, channels)), (expand, expand_bias, (channels, hidden)):
-        dense = all(
-            size == 1 or stride == step
-            for size, stride, step in zip(shape, weight.strides, (shape[1], 1), strict=False)
-        )
-        if tuple(weight.shape) != (*shape, 1, 1) or not (dense and hidden) or (bias and tuple(bias.shape) != shape[:1]):
+        if tuple(weight.shape) != (*shape, 1, 1) or (bias and tuple(bias.shape) != shape[:1]):
+            return False
+        row_major = 1 in shape or weight.strides[1] == 1
+        if not (hidden and row_major and is_dense(weight.shape, weight.strides)):
             return False
     same_dtypes = all(compute_dtype(tensor.dtype, problem.autocast) == dtype for tensor in tensors if tensor)
     return same_dtypes and torch.promote_types(dtype, step.norm.out_dtype) == step.norm.out_dtype
