@@ -1,4 +1,5 @@
 import gc
+import importlib
 import os
 from contextlib import nullcontext
 
@@ -9,6 +10,7 @@ from filelock import FileLock
 # Without a GPU the real kernels run in Triton's interpreter. Triton reads this when it is imported.
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
+    importlib.import_module("tests.support.interpreter")
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 

@@ -35,6 +35,8 @@ def models():
     yield nn.Sequential(*stem), 3, HALF
     yield nn.Sequential(bottleneck(24, 24), bottleneck(96, 24), bottleneck(96, 9, 2), bottleneck(36, 9)), 24, HALF
     yield nn.Sequential(InvertedResidual(8, 8, 1, 5), InvertedResidual(8, 7, 2, 9)), 8, HALF
+    grouped = [nn.Conv2d(120, 120, 3, stride, 1, groups=groups) for stride, groups in ((1, 5), (2, 3), (1, 30))]
+    yield nn.Sequential(*(layer for conv in grouped for layer in (conv, nn.BatchNorm2d(120)))), 120, HALF
     yield cw.nn.ResNetUnit(136, 72, 1, act="silu"), 136, HALF
     yield MBConv(MBConvConfig(3, 5, 1, 8, 8, 1), 0.5, nn.BatchNorm2d), 8, HALF
     yield nn.Sequential(nn.BatchNorm2d(33), nn.GELU(), SqueezeExcitation(33, 3), SqueezeExcitation(33, 5)), 33, FLOAT

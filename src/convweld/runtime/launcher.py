@@ -16,7 +16,7 @@ from convweld.runtime.device import Device, triton_release
 from convweld.runtime.disk import place_triton_cache
 from convweld.runtime.replay import watchers
 
-_COMPILER_OPTIONS = ("num_warps", "num_stages", "maxnreg")
+_COMPILER_OPTIONS = ("num_warps", "num_stages", "maxnreg", "enable_fp_fusion")
 _current_device: Callable[[], int] = getattr(torch._C, "_cuda_getDevice", torch.cuda.current_device)
 _current_stream: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None)
 
@@ -54,7 +54,8 @@ class Launch:
     def __init__(self, kernel: Any, device: Device, grid: tuple[int, ...], **arguments: Any) -> None:
         self.kernel = kernel
         self.grid = (*grid, 1, 1)[:3]
-        self.arguments = arguments
+        # Triton 3.9 warns that its next release will no longer fuse a multiply with an add unless asked.
+        self.arguments = arguments | {"enable_fp_fusion": True}
         self._index = device.index
         self._direct: Callable[..., None] | None = None
         self._prefix: tuple[Any, ...] = ()
@@ -115,7 +116,7 @@ class Launch:
         """Keep the shortest way into the compiled kernel. Where none is known, calls keep using Triton's dispatch."""
         run = getattr(compiled, "run", None)
         release = tuple(map(int, triton_release().split(".")))
-        if run is None or _current_stream is None or release > (3, 8):
+        if run is None or _current_stream is None or release > (3, 9):
             return
         no_hooks = (compiled.packed_metadata, None, None, None)
         if (

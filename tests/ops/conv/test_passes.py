@@ -10,67 +10,10 @@ from convweld.ops.batch_norm.problem import Activation
 from convweld.ops.batch_norm.reference import through_mask
 from convweld.ops.conv.configs import streams
 from convweld.ops.conv.passes import plan_passes
-from convweld.ops.conv.problem import ConvProblem
-from convweld.runtime.device import describe
-from tests.support.checks import DEVICE, FLOATS, assert_conforms, assert_repeats
+from tests.ops.conv.support import check, problem_of
+from tests.support.checks import DEVICE, FLOATS
 from tests.support.targets import DEVICES
 from tests.support.training import feature_map
-
-
-def problem_of(shape, filters, taps, stride, padding=None, dtype=torch.float32, device=None, **options):
-    weight = torch.empty(filters, shape[1] // options.get("groups", 1), *taps, device="meta")
-    padding = padding or tuple((size // 2, size // 2) for size in taps)
-    device = device or describe(torch.device(DEVICE))
-    return ConvProblem(
-        device,
-        dtype,
-        shape,
-        tuple(weight.shape),
-        torch.float32,
-        weight.stride(),
-        stride,
-        padding,
-        moments=True,
-        **options,
-    )
-
-
-def stock(problem, x, weight, dy, onto, dtype):
-    x, weight = x.detach().to(dtype).requires_grad_(), weight.detach().to(problem.dtype).to(dtype).requires_grad_()
-    padded = F.pad(x, (*problem.padding[1], *problem.padding[0]))
-    y = F.conv2d(padded, weight, None, problem.stride, 0, problem.dilation, problem.groups)
-    dx, dw = torch.autograd.grad(y, (x, weight), dy.to(dtype))
-    return y, dx if onto is None else dx + onto.to(dtype), dw.to(torch.promote_types(dtype, torch.float32))
-
-
-def check(problem, backend="triton", served_by=None, repeats=False):
-    x, dy = (feature_map(*shape, dtype=problem.dtype) for shape in (problem.input, problem.output))
-    weight = torch.randn(problem.weight, device=DEVICE) * 0.2 + 0.01
-    onto = feature_map(*problem.input, dtype=problem.dtype) if problem.accumulates else None
-    passes = plan_passes(problem, backend)
-    assert {stage.call.backend for stage in passes[1:]} == {served_by or backend}
-
-    def run():
-        packed_x, packed_weight = passes.prepare(x, weight)
-        y, moments = passes.forward.run(packed_x, packed_weight)
-        dx = passes.data_gradient.run(
-            dy, packed_weight, onto.clone() if problem.accumulates and problem.overwrites else onto
-        )
-        return [y, dx, passes.weight_gradient.run(packed_x, dy), *([] if moments is None else [moments])]
-
-    found = run()
-    expected, exact = (stock(problem, x, weight, dy, onto, dtype) for dtype in (problem.dtype, torch.float64))
-    for name, *results in zip(("y", "dx", "dw"), found, expected, exact, strict=False):
-        assert_conforms(*results, name, problem.dtype)
-    if passes.forward.call.backend == "triton":
-        counts, means, m2s = found[3].double().unbind(1)
-        mean = (counts * means).sum(0) / counts.sum(0)
-        variance = (m2s + counts * (means - mean).square()).sum(0) / counts.sum(0)
-        exact_variance, exact_mean = torch.var_mean(found[0].double(), (0, 2, 3), correction=0)
-        torch.testing.assert_close((mean, variance), (exact_mean, exact_variance), rtol=1e-5, atol=1e-5)
-    if repeats:
-        assert_repeats(run)
-
 
 SHAPES = {
     "several tiles each way": ((5, 136, 9, 8), 136, (1, 1), (1, 1)),
@@ -136,7 +79,7 @@ def test_the_data_gradient_accumulates(shape, backend, overwrites):
 def test_other_convolutions_go_to_pytorch(options):
     problem = problem_of(*SHAPES["strided, odd sides"], **options)
     check(problem, served_by="vendor" if DEVICE == "cuda" else "reference")
-    assert plan_passes(replace(problem, device=DEVICES["sm_90"]), None).forward.call.reason.endswith("ed convolution")
+    assert "ed convolution" in plan_passes(replace(problem, device=DEVICES["sm_90"]), None).forward.call.reason
 
 
 def test_the_vendor_can_be_turned_off(monkeypatch):

@@ -10,7 +10,7 @@ from convweld.ops.common.sizes import ceil_div, fitting_block, power_of_two
 from convweld.ops.conv.geometry import geometry, is_pointwise
 from convweld.ops.conv.problem import ConvProblem, is_stem, keeps_mask
 
-_INDEX_LIMIT = 2**31 - 2**22  # pixel numbers are 32-bit, and loops step a little past the last
+INDEX_LIMIT = 2**31 - 2**22  # pixel numbers are 32-bit, and loops step a little past the last
 # Below this many multiply-adds, the vendor's call costs the host more time than its kernel saves the GPU.
 _VENDOR_WORK = 8e9
 _HOPPER_SHARED_BYTES = 228 * 1024  # of a processor; each program reserves one more KiB than it uses
@@ -45,7 +45,7 @@ def refusals(problem: ConvProblem) -> list[str]:
         seen.taps[0] * (seen.width * seen.pixel + out_width * filters),
         filters * math.prod(seen.taps) * seen.depth,
     )
-    if any(count > _INDEX_LIMIT for count in counts):
+    if any(count > INDEX_LIMIT for count in counts):
         reasons.append("too many pixels or weights for 32-bit indices")
     return reasons
 

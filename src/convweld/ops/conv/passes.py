@@ -1,4 +1,4 @@
-"""Dense convolution's kernels in the registry, and the planning of its three passes."""
+"""Dense and grouped convolution's kernels in the registry, and the planning of the three passes."""
 
 from functools import partial
 from typing import Any
@@ -9,13 +9,27 @@ from torch import Tensor
 from convweld.ops.common.tensors import FLOATS, nhwc
 from convweld.ops.conv import choice, configs, vendor
 from convweld.ops.conv.problem import ConvPasses, ConvProblem, is_stem
+from convweld.ops.grouped import configs as grouped_configs
 from convweld.runtime.registry import Deferred, Kernel, registry
 
 PASSES = {"forward": "Forward", "data_gradient": "DataGradient", "weight_gradient": "WeightGradient"}
 
+
+def _build(stage: str, problem: ConvProblem) -> Any:
+    return Deferred(f"convweld.ops.{'conv' if problem.groups == 1 else 'grouped'}.launch:{PASSES[stage]}")(problem)
+
+
+def _refusals(problem: ConvProblem) -> list[str]:
+    return (configs if problem.groups == 1 else grouped_configs).refusals(problem)
+
+
+def _vendor_advantages(stage: str, problem: ConvProblem) -> list[str]:
+    return choice.vendor_advantages(stage, problem) if problem.groups == 1 else []
+
+
 for _stage, _class in PASSES.items():
-    _ours, _theirs = Deferred(f"convweld.ops.conv.launch:{_class}"), getattr(vendor, _class)
-    _rules = (configs.refusals, partial(choice.vendor_advantages, _stage))
+    _ours, _theirs = partial(_build, _stage), getattr(vendor, _class)
+    _rules = (_refusals, partial(_vendor_advantages, _stage))
     registry.register(Kernel("conv", _stage, "triton", f"conv_{_stage}", _ours, FLOATS, None, *_rules))
     registry.register(Kernel("conv", _stage, "vendor", f"library_{_stage}", _theirs))
     registry.register(Kernel("conv", _stage, "reference", f"native_{_stage}", vendor.Native(_theirs)))

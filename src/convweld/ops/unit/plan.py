@@ -85,7 +85,7 @@ def _plan_layer(step: Step, facts: LayerFacts, before: Activation, named: str | 
 
 def _takes_mask(layer: LayerPlan) -> bool:
     conv = layer.step.conv
-    if layer.conv is None or conv is None or layer.fold or conv.is_depthwise or is_stem(conv):
+    if layer.conv is None or conv is None or layer.fold or conv.groups > 1 or is_stem(conv):
         return False
     return layer.conv.data_gradient.call.backend == "triton"
 

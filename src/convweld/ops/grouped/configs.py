@@ -1,0 +1,54 @@
+"""Pure rules: which grouped convolutions our kernels serve, and their tiles."""
+
+import math
+from typing import NamedTuple
+
+from convweld.ops.common.sizes import power_of_two
+from convweld.ops.conv.configs import INDEX_LIMIT
+from convweld.ops.conv.problem import ConvProblem
+
+_WIDEST = 64  # nine square matrices of this side take a third of the shared memory
+
+
+class Tile(NamedTuple):
+    pixels: int
+    lanes: int  # a bundle's channels, rounded up
+    threads: int
+    stages: int
+    programs_per_processor: int
+
+
+def _narrowest_bundle(problem: ConvProblem) -> int:
+    """Whole groups that fill whole 16-byte vectors."""
+    return math.lcm(problem.weight[1], 8)
+
+
+def bundle(problem: ConvProblem, tile: Tile) -> int:
+    """As many channels as the lanes hold. Only the weight gradient's tile may have fewer lanes than that."""
+    narrowest = _narrowest_bundle(problem)
+    return max(tile.lanes // narrowest, 1) * narrowest
+
+
+def refusals(problem: ConvProblem) -> list[str]:
+    (batch, channels, height, width), filters = problem.input, problem.weight[0]
+    padded = [side + sum(pair) + 2 for side, pair in zip((height, width), problem.padding, strict=True)]
+    faults = {
+        # Only Hopper multiplies weights straight from shared memory.
+        "off Hopper": problem.device.is_gpu and problem.device.capability != 90,
+        "in float32": problem.dtype.itemsize != 2,
+        "other than an undilated 3×3 at stride 1 or 2": (
+            problem.weight[2:] != (3, 3) or problem.dilation != (1, 1) or problem.stride not in ((1, 1), (2, 2))
+        ),
+        "that changes the channel count": filters != channels,
+        "with wide or odd groups": channels % 8 or _narrowest_bundle(problem) > _WIDEST,
+        "that adds onto a gradient or applies a norm": problem.accumulates or problem.epilogue,
+        "too large for 32-bit indices": max(batch * math.prod(padded), math.prod(problem.weight)) > INDEX_LIMIT,
+    }
+    return [f"grouped convolution {fault}" for fault, applies in faults.items() if applies][:1]
+
+
+def tile(problem: ConvProblem, stage: str) -> Tile:
+    lanes = max(32, power_of_two(_narrowest_bundle(problem)))
+    if stage == "weight_gradient":
+        return Tile(32, 32, 256, 4, 2)
+    return Tile(64, lanes, 128, 3 if lanes < 64 else 2, 4)
