@@ -61,7 +61,8 @@ def test_paddings(padding, stride):
         ({"dilation": (2, 2)}, "undilated"),
         ({"stride": (1, 2)}, "stride"),
         ({"weight": (512, 8, 3, 3)}, "channel count"),
-        ({"weight": (256, 128, 3, 3), "groups": 2}, "wide"),
+        ({"weight": (256, 128, 3, 3), "groups": 2}, "wide or odd"),
+        ({"weight": (256, 64, 3, 3), "groups": 4}, "faster"),
         ({"input": (2**20, 256, 56, 56)}, "32-bit"),
     ],
 )
@@ -106,7 +107,7 @@ def test_first_in_its_chain(monkeypatch, adds):
 
 
 def workload():
-    for group, stride in (24, 1), (64, 1), (64, 2):
+    for group, stride in (8, 1), (56, 1), (56, 2):
         problem = grouped((64, 4 * group, 28, 28), group, stride, device=DEVICES["sm_90"])
         passes = plan_passes(problem, "triton")
         x, w = (torch.empty(shape, dtype=HALF, device="meta") for shape in (problem.input, problem.weight))

@@ -24,7 +24,9 @@ def _refusals(problem: ConvProblem) -> list[str]:
 
 
 def _vendor_advantages(stage: str, problem: ConvProblem) -> list[str]:
-    return choice.vendor_advantages(stage, problem) if problem.groups == 1 else []
+    return (
+        choice.vendor_advantages(stage, problem) if problem.groups == 1 else grouped_configs.vendor_advantages(problem)
+    )
 
 
 for _stage, _class in PASSES.items():

@@ -3,7 +3,6 @@
 import math
 from typing import NamedTuple
 
-from convweld.ops.common.sizes import power_of_two
 from convweld.ops.conv.configs import INDEX_LIMIT
 from convweld.ops.conv.problem import ConvProblem
 
@@ -47,8 +46,19 @@ def refusals(problem: ConvProblem) -> list[str]:
     return [f"grouped convolution {fault}" for fault, applies in faults.items() if applies][:1]
 
 
+def vendor_advantages(problem: ConvProblem) -> list[str]:
+    return ["the vendor is faster on groups this wide"] if problem.weight[1] == _WIDEST else []
+
+
 def tile(problem: ConvProblem, stage: str) -> Tile:
-    lanes = max(32, power_of_two(_narrowest_bundle(problem)))
+    """Measured on Hopper. Forward takes narrower tiles than the data gradient, since its moments need registers."""
+    narrowest, strided = _narrowest_bundle(problem), problem.stride != (1, 1)
     if stage == "weight_gradient":
-        return Tile(32, 32, 256, 4, 2)
-    return Tile(64, lanes, 128, 3 if lanes < 64 else 2, 4)
+        return Tile(64, 16, 128, 3, 4) if narrowest <= 16 else Tile(32, 32, 128, 3, 2)
+    if narrowest > 32:
+        return Tile(64, 64, 128, 2, 2) if strided else Tile(128, 64, 256, 2, 1)
+    if stage == "data_gradient":
+        return Tile(128, 32, 256, 3, 2) if strided or 32 % narrowest == 0 else Tile(64, 32, 128, 2, 4)
+    if strided:
+        return Tile(64, 32, 128, 3, 3) if narrowest <= 16 else Tile(64, 32, 128, 2, 12)
+    return Tile(64, 16, 128, 4, 3) if narrowest <= 16 else Tile(64, 32, 128, 3, 3)
