@@ -41,7 +41,7 @@ def memcheck(*options):
     ]
     checker += [word for name in KERNELS for word in ("--kernel-name", f"kne={name}")]  # PyTorch's own take minutes
     command = [*checker, "--report-api-errors", "no", sys.executable, "-m", awkward.__name__, *options]
-    done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False, timeout=900)
     if "Device not supported" in done.stdout:
         pytest.skip("compute-sanitizer cannot reach this device")
     return done

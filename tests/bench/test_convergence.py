@@ -55,3 +55,11 @@ def test_the_verdict_follows_stocks_spread(fused, keeps_up):
     runs = {"eager": [{"accuracy": value} for value in (0.90, 0.91, 0.92)], "convweld": [{"accuracy": fused}] * 3}
     report = {"command": "", "device": "", "torch": "", "triton": "", "rows": [{"model": "net", "runs": runs}]}
     assert (not convergence.faults(report)) == keeps_up == ("| yes |" in convergence.table(report))
+
+
+def test_more_seeds_do_not_widen_the_spread():
+    """Stock's range is 0.04, but three of its seeds span 0.012 on average."""
+    stock = [0.88, 0.92] + [0.90] * 8
+    runs = {"eager": [{"accuracy": value} for value in stock], "convweld": [{"accuracy": 0.885}] * 10}
+    report = {"command": "", "device": "", "torch": "", "triton": "", "rows": [{"model": "net", "runs": runs}]}
+    assert convergence.faults(report) and "| -1.50 ± 0.30 | 1.20 | **no** |" in convergence.table(report)

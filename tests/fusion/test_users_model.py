@@ -17,7 +17,7 @@ from torchvision.models.resnet import BasicBlock, ResNet
 
 import convweld as cw
 from convweld.runtime import plans
-from tests.support.checks import DEVICE
+from tests.support.checks import DEVICE, HAS_TORCHSCRIPT
 from tests.support.training import feature_map, randomized
 
 
@@ -300,7 +300,7 @@ def test_function_transforms():
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
-@pytest.mark.parametrize("tool", ["export", "fx", "script", "trace"])
+@pytest.mark.parametrize("tool", ["export", "fx", *["script", "trace"] * HAS_TORCHSCRIPT])
 def test_exporters_see_standard_operators(tool):
     (fused, stock), x = pair(lambda: small().append(cw.nn.ResNetUnit(8, 8, 1).to(DEVICE)).eval()), images()
     if tool == "script":

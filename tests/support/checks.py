@@ -3,6 +3,7 @@
 import torch
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+HAS_TORCHSCRIPT = hasattr(torch.jit, "trace")  # gone by torch 2.16
 FLOATS = [torch.float32, torch.float16, torch.bfloat16]
 
 

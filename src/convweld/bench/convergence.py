@@ -1,6 +1,7 @@
-"""Whether fused models learn as stock ones do: the same training runs on both sides, from three seeds."""
+"""Whether fused models learn as stock ones do: the same training runs on both sides, from several seeds."""
 
 import itertools
+import math
 import statistics
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -13,7 +14,6 @@ from convweld.bench.datasets import Dataset
 from convweld.bench.errors import require, running_stock
 from convweld.bench.sides import OURS
 
-_SEEDS = (0, 1, 2)
 _POINTS = 50  # on a curve
 _TITLES = {"eager": "Stock", OURS: "Fused"}
 
@@ -27,12 +27,13 @@ def run(
     batch: int,
     size: int,
     dtype: torch.dtype,
+    seeds: Sequence[int],
     log: Callable[[str], None] = lambda line: None,
 ) -> dict[str, Any]:
     for name in models:
         zoo.check_name(name)
     rows: list[dict[str, Any]] = [{"model": name, "runs": {side: [] for side in _TITLES}} for name in models]
-    for row, seed in itertools.product(rows, _SEEDS):
+    for row, seed in itertools.product(rows, seeds):
         initial = training.initial_model(row["model"], data.classes, seed)
         batches = training.Batches(data, batch, steps, sides.default_device(), seed, size)
         with running_stock(row["model"], (batches.batch, 3, size, size)):
@@ -50,10 +51,13 @@ def _accuracies(row: dict[str, Any], side: str) -> list[float]:
     return [found["accuracy"] for found in row["runs"][side]]
 
 
+def _spread(row: dict[str, Any]) -> float:
+    """From the worst to the best of three stock seeds, averaged over every three: more seeds do not widen it."""
+    return statistics.mean(max(three) - min(three) for three in itertools.combinations(_accuracies(row, "eager"), 3))
+
+
 def _keeps_up(row: dict[str, Any]) -> bool:
-    """The fused mean is below stock's by no more than the distance between stock's best and worst seed."""
-    stock, fused = _accuracies(row, "eager"), _accuracies(row, OURS)
-    return statistics.mean(stock) - statistics.mean(fused) <= max(stock) - min(stock)
+    return statistics.mean(_accuracies(row, "eager")) - statistics.mean(_accuracies(row, OURS)) <= _spread(row)
 
 
 def faults(report: dict[str, Any]) -> list[str]:
@@ -62,11 +66,15 @@ def faults(report: dict[str, Any]) -> list[str]:
 
 
 def table(report: dict[str, Any]) -> str:
-    header = ["Model", *(f"{title}: test accuracy by seed" for title in _TITLES.values()), "Within stock's spread"]
+    header = ["Model", "Seeds", *(f"{title}: mean accuracy (range), %" for title in _TITLES.values())]
+    header += ["Difference ± standard error", "Spread of three stock seeds", "Within it"]
     lines = []
     for row in report["rows"]:
-        cells = [", ".join(f"{accuracy:.2%}" for accuracy in _accuracies(row, side)) for side in _TITLES]
-        lines.append([row["model"], *cells, "yes" if _keeps_up(row) else "**no**"])
+        stock, fused = both = [[100 * accuracy for accuracy in _accuracies(row, side)] for side in _TITLES]
+        cells = [f"{statistics.mean(found):.2f} ({min(found):.2f} to {max(found):.2f})" for found in both]
+        error = math.sqrt(sum(statistics.variance(found) / len(found) for found in both))
+        cells += [f"{statistics.mean(fused) - statistics.mean(stock):+.2f} ± {error:.2f}", f"{100 * _spread(row):.2f}"]
+        lines.append([row["model"], len(stock), *cells, "yes" if _keeps_up(row) else "**no**"])
     return results.markdown(report, header, lines)
 
 

@@ -114,8 +114,9 @@ def run_convergence(
     size: Annotated[int, typer.Option(min=1, help="The side that images are enlarged to.")] = 96,
     plot: Annotated[Path | None, typer.Option(help="Draw the loss curves in this .svg or .png file.")] = None,
     out: Out = None,
+    seeds: Annotated[int, typer.Option(min=3, help="How many runs each side makes.")] = 3,
 ) -> None:
-    """Train on Fashion-MNIST stock and fused, from three seeds, and compare test accuracy."""
+    """Train on Fashion-MNIST stock and fused, from several seeds, and compare test accuracy."""
     _check_writable(out)
     _check_writable(plot, "--plot")
     if plot is not None:
@@ -124,9 +125,11 @@ def run_convergence(
         require("matplotlib")
     names = list(dict.fromkeys(model or ["resnet18", "mobilenet_v2"]))
     command = " ".join(["convweld bench convergence", *(f"--model {name}" for name in names)])
-    command += f" --steps {steps} --batch {batch} --size {size}"
+    command += f" --steps {steps} --batch {batch} --size {size}" + f" --seeds {seeds}" * (seeds != 3)
     images, dtype = datasets.fashion_mnist(data), getattr(torch, default_dtype(sides.default_device()))
-    report = convergence.run(command, names, images, steps=steps, batch=batch, size=size, dtype=dtype, log=note)
+    report = convergence.run(
+        command, names, images, steps=steps, batch=batch, size=size, dtype=dtype, seeds=range(seeds), log=note
+    )
     _save(out, report)
     typer.echo(convergence.table(report))
     if plot is not None:

@@ -7,7 +7,7 @@ from convweld.ops.depthwise import library
 from convweld.ops.depthwise.api import depthwise_conv1d, depthwise_conv2d
 from convweld.runtime import context
 from tests.ops.depthwise.support import LAYOUTS, evaluate, operands, stock
-from tests.support.checks import DEVICE, backends
+from tests.support.checks import DEVICE, HAS_TORCHSCRIPT, backends
 
 SAME = {"stride": 2, "padding": "same"}
 
@@ -110,6 +110,7 @@ def test_per_sample_gradients():
 
 
 @pytest.mark.filterwarnings("ignore")
+@pytest.mark.skipif(not HAS_TORCHSCRIPT, reason="needs TorchScript")
 def test_jit_trace():
     tensors = operands((2, 4, 6, 5), (3, 3))
     traced = torch.jit.trace(lambda *tensors: depthwise_conv2d(*tensors, **SAME), tensors)

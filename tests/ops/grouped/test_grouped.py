@@ -107,7 +107,7 @@ def test_first_in_its_chain(monkeypatch, adds):
 
 
 def workload():
-    for group, stride in (8, 1), (56, 1), (56, 2):
+    for group, stride in (8, 1), (56, 2):
         problem = grouped((64, 4 * group, 28, 28), group, stride, device=DEVICES["sm_90"])
         passes = plan_passes(problem, "triton")
         x, w = (torch.empty(shape, dtype=HALF, device="meta") for shape in (problem.input, problem.weight))

@@ -10,7 +10,7 @@ from convweld.ops.softmax import api, autograd, repeats
 from convweld.runtime.errors import InputError
 from convweld.runtime.plans import cache
 from tests.ops.softmax.helpers import OPS, both_ways, sample
-from tests.support.checks import DEVICE, backends
+from tests.support.checks import DEVICE, HAS_TORCHSCRIPT, backends
 
 close = torch.testing.assert_close
 
@@ -99,8 +99,9 @@ def test_transforms_see_standard_operators_also_after_a_plain_call(op):
         close(torch.func.jacrev(ours)(x), torch.func.jacrev(stock)(x))
         close(make_fx(ours)(x)(tangent), stock(tangent))
         close(torch.fx.symbolic_trace(ours)(x), stock(x))
-        with pytest.warns((DeprecationWarning, FutureWarning)):
-            close(torch.jit.trace(ours, x, check_trace=False)(tangent), stock(tangent))
+        if HAS_TORCHSCRIPT:
+            with pytest.warns((DeprecationWarning, FutureWarning)):
+                close(torch.jit.trace(ours, x, check_trace=False)(tangent), stock(tangent))
         with forward_ad.dual_level():
             dual = forward_ad.make_dual(x, tangent)
             close(forward_ad.unpack_dual(ours(dual)).tangent, forward_ad.unpack_dual(stock(dual)).tangent)
