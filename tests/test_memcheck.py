@@ -28,19 +28,12 @@ def test_the_workload_reaches_every_kernel():
 def memcheck(*options):
     """Without PyTorch's pool, each tensor is an allocation of its own, whose bounds the checker knows."""
     environment = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1", "PYTHONPATH": os.pathsep.join(sys.path)}
-    checker = [
-        "compute-sanitizer",
-        "--tool",
-        "memcheck",
-        "--target-processes",
-        "application-only",
-        "--padding",
-        "4096",
-        "--error-exitcode",
-        "9",
-    ]
-    checker += [word for name in KERNELS for word in ("--kernel-name", f"kne={name}")]  # PyTorch's own take minutes
-    command = [*checker, "--report-api-errors", "no", sys.executable, "-m", awkward.__name__, *options]
+    checker = ["compute-sanitizer", "--tool", "memcheck", "--target-processes", "application-only"]
+    checker += ["--padding", "4096", "--error-exitcode", "9", "--report-api-errors", "no"]
+    # The default is 10 s, which the imports can exceed. The program then hangs when it starts CUDA.
+    checker += ["--launch-timeout", "600"]
+    checker += [word for name in KERNELS for word in ("--kernel-name", f"kne={name}")]
+    command = [*checker, sys.executable, "-m", awkward.__name__, *options]
     done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False, timeout=900)
     if "Device not supported" in done.stdout:
         pytest.skip("compute-sanitizer cannot reach this device")

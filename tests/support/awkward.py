@@ -84,11 +84,7 @@ def overrun(device):
 
 
 if __name__ == "__main__":
-    # Under compute-sanitizer the process can hang if one thread loads a kernel while another launches one.
-    with (
-        mock.patch.object(Launch, "compile_ahead"),
-        mock.patch.object(Launch, "__call__", autospec=True, side_effect=Launch.__call__) as launches,
-    ):
+    with mock.patch.object(Launch, "__call__", autospec=True, side_effect=Launch.__call__) as launches:
         (overrun if "--overrun" in sys.argv else workload)(torch.device("cuda", 0))
     torch.cuda.synchronize()
     print("launched:", *{call.args[0].kernel.__name__ for call in launches.call_args_list})

@@ -24,7 +24,7 @@ from convweld.runtime.replay import RUNS_BEFORE_WATCHING
 
 _SEARCHING = "eager, cudnn.benchmark"
 _TITLES = {OURS: "convweld", "eager": "Eager", _SEARCHING: "Eager with cudnn.benchmark"}
-_PATIENCE = 3  # a peer that has taken this many times as long as we did over the changing sizes is stopped
+_PATIENCE = 2  # a peer that has taken this many times as long as we did over the changing sizes is stopped
 Row = dict[str, Any]
 
 
