@@ -10,7 +10,7 @@ from convweld.bench.errors import SetupError, require
 from convweld.bench.sides import OURS
 
 PICTURE = Path("docs/speed.svg")
-_CHARTED = ("resnets", "mobile", "others")
+_CHARTED = ("resnets", "mobile", "convnext", "others")
 
 
 def _bars(root: Path) -> tuple[list[tuple[str, float, float]], list[str]]:
@@ -44,7 +44,7 @@ def draw(root: Path) -> None:
     notes = [f"{theirs / ours:.2f}×  ({theirs:.1f} → {ours:.1f} ms)" for _, ours, theirs in bars]
     panel.bar_label(panel.barh([label for label, _, _ in bars], speedups, height=0.7), notes, padding=4, fontsize=9)
     panel.axvline(1, color="black", linewidth=1)
-    panel.set(xlim=(0, 1.45 * max(speedups)), ylim=(len(bars) - 0.5, -0.5), xticks=[0, 1, 2])
+    panel.set(xlim=(0, 1.6 * max(speedups)), ylim=(len(bars) - 0.5, -0.5), xticks=[0, 1, 2])
     panel.set_xticklabels(["", "torch.compile", "2×"])
     panel.tick_params(labelsize=9)
     panel.spines[["top", "right"]].set_visible(False)

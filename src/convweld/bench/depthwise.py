@@ -9,7 +9,6 @@ from torch.nn import functional
 
 from convweld.bench import results, sides, timing
 from convweld.ops.depthwise.api import depthwise_conv2d
-from convweld.runtime.clock import device_time
 from convweld.runtime.context import record
 
 LAYOUTS = {"channels_last": torch.channels_last, "nchw": torch.contiguous_format}
@@ -87,9 +86,7 @@ def step(convolve: Callable[..., Tensor], case: Case, x: Tensor, weight: Tensor,
 
 
 def _time(convolve: Callable[..., Tensor], case: Case, tensors: tuple[Tensor, Tensor, Tensor]) -> float:
-    step(convolve, case, *tensors)
-    torch.cuda._sleep(20_000_000)  # a head start for the host, whose share of a step through autograd is long
-    return round(device_time(lambda: step(convolve, case, *tensors), repeats=11), 1)
+    return round(timing.autograd_time(lambda: step(convolve, case, *tensors), repeats=11), 1)
 
 
 def _measure(case: Case) -> dict[str, Any]:

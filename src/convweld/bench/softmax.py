@@ -15,7 +15,6 @@ from torch import Tensor
 from convweld.bench import results, timing
 from convweld.ops.softmax import api
 from convweld.ops.softmax.problem import OPS
-from convweld.runtime.clock import device_time
 from convweld.runtime.context import record
 
 _SIDES = ("eager", "compiled", "convweld")
@@ -129,7 +128,8 @@ def _measure(case: Case) -> list[dict[str, Any]]:
         if not errors["convweld"] <= 2 * errors["eager"] + torch.finfo(x.dtype).eps * (8 if x.itemsize > 2 else 0.5):
             raise RuntimeError(f"{op} of {case.name} is wrong: relative errors {errors}")
         repeats = 51 if case in SMALL else 11
-        times = {side: device_time(functools.partial(_step, functions[side], x, grad), repeats) for side in _SIDES}
+        steps = {side: functools.partial(_step, functions[side], x, grad) for side in _SIDES}
+        times = {side: timing.autograd_time(step, repeats) for side, step in steps.items()}
         rows.append(
             {
                 "case": case.name,

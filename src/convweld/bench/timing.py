@@ -23,6 +23,13 @@ def wall_time(run: Callable[[], object], calls: int, rounds: int = 5) -> float:
     return statistics.median(times) * 1e6
 
 
+def autograd_time(run: Callable[[], object], repeats: int) -> float:
+    """Device time of a step through autograd, whose long share on the host would else leave the GPU waiting."""
+    run()
+    torch.cuda._sleep(2_000_000 * repeats)  # a head start of about a millisecond a repeat
+    return device_time(run, repeats)
+
+
 def seconds(run: Callable[[], object]) -> float:
     """Wall time of a single call, with no warm-up, in seconds."""
     synchronize()
