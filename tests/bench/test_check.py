@@ -24,7 +24,7 @@ def outcome(model, dtype=DTYPE, jitter=0.0, case=CASE):
 
 @pytest.fixture(scope="module")
 def model():
-    return initial_model(CASE)
+    return initial_model(CASE.model)
 
 
 @pytest.fixture(scope="module")
@@ -79,13 +79,13 @@ def test_a_yardstick_that_is_noise_passes_nothing(model):
 
 
 def test_two_images_that_shrink_to_a_pixel_can_be_checked():
-    case = Case(CASE.model, 2, 32, "bfloat16")
-    eager, exact = (outcome(initial_model(case), dtype, case=case) for dtype in (DTYPE, torch.float32))
+    case, model = Case(CASE.model, 2, 32, "bfloat16"), initial_model(CASE.model, batch=2)
+    eager, exact = (outcome(model, dtype, case=case) for dtype in (DTYPE, torch.float32))
     assert check.compare(eager, eager, exact, DTYPE)["failed"] == []
 
 
 def test_dropout_stays_in_the_model_and_drops_nothing():
-    model = initial_model(Case("efficientnet_b0", 8, 32, "float32"))
+    model = initial_model("efficientnet_b0")
     images = torch.randn(8, 3, 32, 32)
     assert model.training and model.classifier[0].p > 0 and model.features[6][1].stochastic_depth.p > 0
     with torch.no_grad():

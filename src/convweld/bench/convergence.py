@@ -27,7 +27,7 @@ def run(
     batch: int,
     size: int,
     dtype: torch.dtype,
-    seeds: Sequence[int],
+    seeds: Sequence[int] = (0, 1, 2),
     log: Callable[[str], None] = lambda line: None,
 ) -> dict[str, Any]:
     for name in models:

@@ -57,7 +57,7 @@ def _row(job: str, measure: str, figures: dict[str, Any]) -> Row:
 
 def _first_step(side: str, case: Case) -> float:
     batch = random_batch(case, sides.default_device())
-    return timing.seconds(Step(side, initial_model(case), batch, getattr(torch, case.dtype)))
+    return timing.seconds(Step(side, initial_model(case.model, case.batch), batch, getattr(torch, case.dtype)))
 
 
 def first_steps(scale: Scale) -> list[Row]:

@@ -77,7 +77,7 @@ def run(
 
 def _baseline(case: Case, log: Callable[[str], None]) -> _Baseline:
     log(f"{case.model}: running stock PyTorch for the check")
-    model, dtype = initial_model(case), getattr(torch, case.dtype)
+    model, dtype = initial_model(case.model, case.batch), getattr(torch, case.dtype)
     with running_stock(case.model, case.shape):
         batch = random_batch(case, sides.default_device())
         with sides.cudnn(benchmark=False, allow_tf32=False):

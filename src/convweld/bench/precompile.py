@@ -79,7 +79,9 @@ def schedule(jobs: Sequence[Job], work: Callable[[Job], None], memory: int, work
 def _first_step(side: str, case: Case) -> float:
     """cudnn.benchmark stays off: its choices are not kept on disk, and its trials take what memory is free."""
     batch = random_batch(case, sides.default_device())
-    step = Step(side, initial_model(case), batch, getattr(torch, case.dtype), case.mode, case.compiled)
+    step = Step(
+        side, initial_model(case.model, case.batch), batch, getattr(torch, case.dtype), case.mode, case.compiled
+    )
     return timing.seconds(step)
 
 

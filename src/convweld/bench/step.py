@@ -38,10 +38,10 @@ class Outcome(NamedTuple):
     statistics: dict[str, Tensor]
 
 
-def initial_model(case: Case) -> nn.Module:
-    model = steadied(zoo.create(case.model, CLASSES))
+def initial_model(name: str, batch: int | None = None) -> nn.Module:
+    model = steadied(zoo.create(name, CLASSES))
     # A norm over two values is nearly a step function of their difference, unless its eps is large.
-    for norm in _norms(model) if case.batch <= 2 else ():
+    for norm in _norms(model) if batch in (1, 2) else ():
         norm.eps = 0.1
     return model
 

@@ -76,8 +76,7 @@ def test_right_and_the_same_bits_ten_times(name):
 @pytest.mark.parametrize("name", ["resnet50", "mobilenet_v2", "efficientnet_b0"])
 def test_whole_models_are_right_and_give_the_same_bits_ten_times(name):
     """With the tiles that ship, and the masks that blocks hand to each other."""
-    case = Case(name, 256, 224, "bfloat16")
-    model, batch = initial_model(case), random_batch(case, torch.device("cuda"))
+    model, batch = initial_model(name), random_batch(Case(name, 256, 224, "bfloat16"), torch.device("cuda"))
 
     def first_step(side, dtype=torch.bfloat16):
         (taken := Step(side, model, batch, dtype))()
