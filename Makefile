@@ -23,7 +23,7 @@ tables: .venv/demo.stamp
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv
 
-# The dev extra includes the demo extra.
+# The dev extra includes the demo extra. Python compiles the few modules that get imported, when they do.
 .venv/demo.stamp .venv/dev.stamp: .venv/%.stamp: pyproject.toml | $(BIN)/pip
-	$(BIN)/python -m pip install -e ".[$*]"
+	$(BIN)/python -m pip install --no-compile -e ".[$*]"
 	touch $(sort $@ .venv/demo.stamp)

@@ -12,6 +12,7 @@ from torch.distributed.fsdp import fully_shard
 from torchvision.models.resnet import BasicBlock
 
 import convweld as cw
+from tests.support import interpreter  # noqa: F401
 from tests.support.checks import DEVICE, backends
 from tests.support.training import col, feature_map, randomized
 
