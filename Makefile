@@ -1,6 +1,8 @@
 # Each target makes .venv and installs what it needs there, again whenever pyproject.toml changes.
 PYTHON ?= python3
 BIN := .venv/bin
+# pip compiles no bytecode here. Python does, for the few modules that get imported, and has to keep it.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test lint tables
 
@@ -23,7 +25,7 @@ tables: .venv/demo.stamp
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv
 
-# The dev extra includes the demo extra. Python compiles the few modules that get imported, when they do.
+# The dev extra includes the demo extra.
 .venv/demo.stamp .venv/dev.stamp: .venv/%.stamp: pyproject.toml | $(BIN)/pip
 	$(BIN)/python -m pip install --no-compile -e ".[$*]"
 	touch $(sort $@ .venv/demo.stamp)
