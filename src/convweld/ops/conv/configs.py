@@ -9,6 +9,7 @@ from convweld.ops.batch_norm.problem import Tail
 from convweld.ops.common.sizes import ceil_div, fitting_block, power_of_two
 from convweld.ops.conv.geometry import geometry, is_pointwise
 from convweld.ops.conv.problem import ConvProblem, is_stem, keeps_mask
+from convweld.runtime.device import Device
 
 INDEX_LIMIT = 2**31 - 2**22  # pixel numbers are 32-bit, and loops step a little past the last
 # Below this many multiply-adds, the vendor's call costs the host more time than its kernel saves the GPU.
@@ -132,10 +133,14 @@ def weight_gradient_tile(problem: ConvProblem) -> Tile:
     return fitted(problem, Tile(filters, columns, 64, 128, 3, 2))
 
 
+def steps_a_program(programs: int, walks: int, steps: int, fewest: int = 1) -> int:
+    """`walks` independent runs, each of `steps`, are cut into pieces for about `programs`, none under `fewest`."""
+    return ceil_div(steps, max(1, min(programs // walks, steps // fewest)))
+
+
 def parts(problem: ConvProblem, tile: Tile, tiles: int, most: int) -> int:
     """Into how many shares, at `most`, to split the pixels, where each share takes `tiles` programs."""
-    wanted = max(1, tile.programs_per_processor * problem.device.processors // tiles)
-    return ceil_div(most, ceil_div(most, wanted))
+    return ceil_div(most, steps_a_program(tile.programs_per_processor * problem.device.processors, tiles, most))
 
 
 TILES = {"forward": forward_tile, "data_gradient": data_gradient_tile, "weight_gradient": weight_gradient_tile}
@@ -147,12 +152,16 @@ def _sides(problem: ConvProblem, stage: str) -> tuple[int, int]:
     return (filters, channels) if stage == "forward" else (channels, filters)
 
 
+def keeps_weights_shared(device: Device) -> bool:
+    """Only Hopper multiplies weights straight from shared memory. The interpreter stands in for it."""
+    return device.capability == 90 or not device.is_gpu
+
+
 def streams(problem: ConvProblem, stage: str) -> bool:
-    """Whether the pointwise kernels can serve. Only Hopper multiplies weights straight from shared memory."""
+    """Whether the pointwise kernels can serve."""
     columns, depth = _sides(problem, stage)
     fits = problem.dtype.itemsize == 2 and columns % 8 == depth % 8 == 0 and depth <= 256
-    device_fits = problem.device.capability == 90 or not problem.device.is_gpu
-    return fits and device_fits and stage != "weight_gradient" and is_pointwise(problem)
+    return fits and keeps_weights_shared(problem.device) and stage != "weight_gradient" and is_pointwise(problem)
 
 
 def _streamed_shared_bytes(problem: ConvProblem, tile: Tile, depth: int, outputs: int) -> int:

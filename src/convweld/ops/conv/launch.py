@@ -176,7 +176,28 @@ def sum_of_parts(device: Device, parts: int, shape: Shape, strides: Shape, store
     )  # fmt: skip
 
 
-class WeightGradient:
+class WeightGradientInParts:
+    """`launch` writes a float32 part for each share of the pixels. `stored` is a line's taps and channels in one."""
+
+    _unused_outputs: tuple[None, ...] = ()
+
+    def __init__(self, problem: ConvProblem, launch: Launch, parts: int, stored: Pair) -> None:
+        self._problem, self._product = problem, launch
+        self._parts = (parts, problem.weight[0] * problem.weight[2] * math.prod(stored))
+        self._sum = sum_of_parts(problem.device, parts, problem.weight, problem.weight_strides, stored)
+
+    def __call__(self, x: Tensor, dy: Tensor) -> Tensor:
+        problem = self._problem
+        dw = torch.empty_strided(problem.weight, problem.weight_strides, dtype=problem.weight_dtype, device=x.device)
+        parts = x.new_empty(self._parts, dtype=torch.float32)
+        self._product(x, dy, parts, *self._unused_outputs)
+        self._sum(parts, dw)
+        return dw
+
+
+class WeightGradient(WeightGradientInParts):
+    _unused_outputs = (None,)  # dy's sums
+
     def __init__(self, problem: ConvProblem, tile: configs.Tile | None = None) -> None:
         tile = tile or choice.tile(problem, "weight_gradient")
         seen, arguments, filters = geometry(problem), gather_arguments(problem), problem.weight[0]
@@ -186,15 +207,13 @@ class WeightGradient:
         # A part of fewer than four steps would spend more on its float32 tile than on its operands.
         parts = configs.parts(problem, tile, tiles, ceil_div(arguments["rows"], 4 * tile.depth))
         part_rows = ceil_div(arguments["rows"], parts * tile.depth) * tile.depth
-        parts, elements = ceil_div(arguments["rows"], part_rows), filters * taps * seen.depth
-        self._problem, self._parts = problem, (parts, elements)
-        self._product = Launch(
+        parts = ceil_div(arguments["rows"], part_rows)
+        launch = Launch(
             weight.conv_weight_gradient, problem.device, (tiles, parts), **arguments, part_rows=part_rows,
             BLOCK_ROWS=tile.depth, BLOCK_FILTERS=tile.rows, BLOCK_TAPS=block_taps, BLOCK_DEPTH=block_depth,
             **options(problem, tile),
         )  # fmt: skip
-        stored = (seen.line_taps, seen.pixel)
-        self._sum = sum_of_parts(problem.device, parts, problem.weight, problem.weight_strides, stored)
+        super().__init__(problem, launch, parts, (seen.line_taps, seen.pixel))
 
     def parts_with_sums(self, x: Tensor, dy: Tensor) -> tuple[Tensor, Tensor]:
         """The parts, and as many of dy's sums for each filter. An instance serves this call or the plain one."""
@@ -202,11 +221,3 @@ class WeightGradient:
         sums = parts.new_empty((len(parts), self._problem.weight[0]))
         self._product(x, dy, parts, sums)
         return parts, sums
-
-    def __call__(self, x: Tensor, dy: Tensor) -> Tensor:
-        problem = self._problem
-        dw = torch.empty_strided(problem.weight, problem.weight_strides, dtype=problem.weight_dtype, device=x.device)
-        parts = x.new_empty(self._parts, dtype=torch.float32)
-        self._product(x, dy, parts, None)
-        self._sum(parts, dw)
-        return dw

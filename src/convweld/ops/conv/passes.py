@@ -1,7 +1,8 @@
 """Dense and grouped convolution's kernels in the registry, and the planning of the three passes."""
 
+from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,18 +16,32 @@ from convweld.runtime.registry import Deferred, Kernel, registry
 PASSES = {"forward": "Forward", "data_gradient": "DataGradient", "weight_gradient": "WeightGradient"}
 
 
+class _Family(NamedTuple):
+    """The registry has one Triton kernel for a pass, so dense and grouped problems share its entry."""
+
+    launches: str  # the module that holds a class for each pass
+    refusals: Callable[[ConvProblem], list[str]]
+    vendor_advantages: Callable[[str, ConvProblem], list[str]]
+
+
+_DENSE = _Family("convweld.ops.conv.launch", configs.refusals, choice.vendor_advantages)
+_GROUPED = _Family("convweld.ops.grouped.launch", grouped_configs.refusals, grouped_configs.vendor_advantages)
+
+
+def _family(problem: ConvProblem) -> _Family:
+    return _DENSE if problem.groups == 1 else _GROUPED
+
+
 def _build(stage: str, problem: ConvProblem) -> Any:
-    return Deferred(f"convweld.ops.{'conv' if problem.groups == 1 else 'grouped'}.launch:{PASSES[stage]}")(problem)
+    return Deferred(f"{_family(problem).launches}:{PASSES[stage]}")(problem)
 
 
 def _refusals(problem: ConvProblem) -> list[str]:
-    return (configs if problem.groups == 1 else grouped_configs).refusals(problem)
+    return _family(problem).refusals(problem)
 
 
 def _vendor_advantages(stage: str, problem: ConvProblem) -> list[str]:
-    return (
-        choice.vendor_advantages(stage, problem) if problem.groups == 1 else grouped_configs.vendor_advantages(problem)
-    )
+    return _family(problem).vendor_advantages(stage, problem)
 
 
 for _stage, _class in PASSES.items():

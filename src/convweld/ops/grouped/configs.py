@@ -3,10 +3,11 @@
 import math
 from typing import NamedTuple
 
-from convweld.ops.conv.configs import INDEX_LIMIT
+from convweld.ops.conv.configs import INDEX_LIMIT, keeps_weights_shared, steps_a_program
 from convweld.ops.conv.problem import ConvProblem
 
 _WIDEST = 64  # nine square matrices of this side take a third of the shared memory
+_FEWEST_STEPS = 6  # a shorter program would spend more on its weights than on its pixels
 
 
 class Tile(NamedTuple):
@@ -28,12 +29,15 @@ def bundle(problem: ConvProblem, tile: Tile) -> int:
     return max(tile.lanes // narrowest, 1) * narrowest
 
 
+def part_steps(problem: ConvProblem, tile: Tile, walks: int, steps: int) -> int:
+    return steps_a_program(tile.programs_per_processor * problem.device.processors, walks, steps, _FEWEST_STEPS)
+
+
 def refusals(problem: ConvProblem) -> list[str]:
     (batch, channels, height, width), filters = problem.input, problem.weight[0]
     padded = [side + sum(pair) + 2 for side, pair in zip((height, width), problem.padding, strict=True)]
     faults = {
-        # Only Hopper multiplies weights straight from shared memory.
-        "off Hopper": problem.device.is_gpu and problem.device.capability != 90,
+        "off Hopper": not keeps_weights_shared(problem.device),
         "in float32": problem.dtype.itemsize != 2,
         "other than an undilated 3×3 at stride 1 or 2": (
             problem.weight[2:] != (3, 3) or problem.dilation != (1, 1) or problem.stride not in ((1, 1), (2, 2))
@@ -46,7 +50,7 @@ def refusals(problem: ConvProblem) -> list[str]:
     return [f"grouped convolution {fault}" for fault, applies in faults.items() if applies][:1]
 
 
-def vendor_advantages(problem: ConvProblem) -> list[str]:
+def vendor_advantages(stage: str, problem: ConvProblem) -> list[str]:
     return ["the vendor is faster on groups this wide"] if problem.weight[1] == _WIDEST else []
 
 

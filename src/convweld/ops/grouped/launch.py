@@ -7,12 +7,10 @@ from torch import Tensor
 
 from convweld.ops.common.sizes import ceil_div, grid_dividers
 from convweld.ops.common.tensors import empty_nhwc
-from convweld.ops.conv.launch import sum_of_parts
+from convweld.ops.conv.launch import WeightGradientInParts
 from convweld.ops.conv.problem import ConvProblem
 from convweld.ops.grouped import configs, kernels
 from convweld.runtime.launcher import Launch
-
-_FEWEST_STEPS = 6  # a shorter program would spend more on its weights than on its pixels
 
 
 def _arguments(problem: ConvProblem, tile: configs.Tile) -> dict[str, Any]:
@@ -29,12 +27,6 @@ def _bundles(problem: ConvProblem, tile: configs.Tile) -> int:
     return ceil_div(problem.input[1], configs.bundle(problem, tile))
 
 
-def _steps_a_program(problem: ConvProblem, tile: configs.Tile, walks: int, steps: int) -> int:
-    """`walks` independent runs, each of `steps`, are cut up until they fill the device."""
-    cuts = min(tile.programs_per_processor * problem.device.processors // walks, steps // _FEWEST_STEPS)
-    return ceil_div(steps, max(cuts, 1))
-
-
 def _sliding(problem: ConvProblem, tile: configs.Tile, forward: bool) -> Launch:
     given = _arguments(problem, tile)
     if not forward:
@@ -42,7 +34,7 @@ def _sliding(problem: ConvProblem, tile: configs.Tile, forward: bool) -> Launch:
         given |= {"out_height": problem.input[2], "out_width": problem.input[3], "left": 2 - given["left"]}
     places, lines = problem.input[0] * given["out_width"], given["out_height"]
     walks = _bundles(problem, tile) * ceil_div(places, tile.pixels)
-    part_lines = _steps_a_program(problem, tile, walks, lines)
+    part_lines = configs.part_steps(problem, tile, walks, lines)
     return Launch(
         kernels.grouped_sliding, problem.device, (walks * ceil_div(lines, part_lines),), **given, places=places,
         part_lines=part_lines, FORWARD=forward, STRIDE=problem.stride[0], STAGES=tile.stages, BLOCK_PLACES=tile.pixels,
@@ -52,8 +44,8 @@ def _sliding(problem: ConvProblem, tile: configs.Tile, forward: bool) -> Launch:
 class Forward:
     kernel = "grouped_sliding"
 
-    def __init__(self, problem: ConvProblem, tile: configs.Tile | None = None) -> None:
-        tile = tile or configs.tile(problem, "forward")
+    def __init__(self, problem: ConvProblem) -> None:
+        tile = configs.tile(problem, "forward")
         self._shape, self._launch = problem.output, _sliding(problem, tile, forward=True)
         parts = self._launch.grid[0] // _bundles(problem, tile)
         self._moments = (parts, 3, problem.weight[0]) if problem.moments else None
@@ -70,7 +62,7 @@ def _strided(problem: ConvProblem, tile: configs.Tile) -> Launch:
     lines, places = ceil_div(given["height"] + given["top"], 2), ceil_div(given["width"] + given["left"], 2)
     cells = problem.input[0] * lines * places
     steps = ceil_div(cells, tile.pixels)
-    parts = ceil_div(steps, _steps_a_program(problem, tile, bundles, steps))
+    parts = ceil_div(steps, configs.part_steps(problem, tile, bundles, steps))
     return Launch(
         kernels.grouped_strided_data_gradient, problem.device, (bundles * parts,), **given, cells=cells,
         **grid_dividers(lines, places), parts=parts, STAGES=tile.stages, BLOCK_CELLS=tile.pixels,
@@ -78,8 +70,8 @@ def _strided(problem: ConvProblem, tile: configs.Tile) -> Launch:
 
 
 class DataGradient:
-    def __init__(self, problem: ConvProblem, tile: configs.Tile | None = None) -> None:
-        tile = tile or configs.tile(problem, "data_gradient")
+    def __init__(self, problem: ConvProblem) -> None:
+        tile = configs.tile(problem, "data_gradient")
         slides = problem.stride == (1, 1)
         self._launch = _sliding(problem, tile, forward=False) if slides else _strided(problem, tile)
         self._shape, self._no_moments = problem.input, (None,) * slides
@@ -91,28 +83,19 @@ class DataGradient:
         return dx
 
 
-class WeightGradient:
+class WeightGradient(WeightGradientInParts):
     kernel = "grouped_weight_gradient"
 
-    def __init__(self, problem: ConvProblem, tile: configs.Tile | None = None) -> None:
-        tile = tile or configs.tile(problem, "weight_gradient")
+    def __init__(self, problem: ConvProblem) -> None:
+        tile = configs.tile(problem, "weight_gradient")
         given = _arguments(problem, tile)
         rows = problem.input[0] * given["height"] * given["out_width"]
         squares = _bundles(problem, tile) * ceil_div(given["BUNDLE"], tile.lanes) ** 2
-        part_rows = _steps_a_program(problem, tile, squares, ceil_div(rows, tile.pixels)) * tile.pixels
+        part_rows = configs.part_steps(problem, tile, squares, ceil_div(rows, tile.pixels)) * tile.pixels
         parts = ceil_div(rows, part_rows)
-        self._problem, self._parts = problem, (parts, *problem.weight)
-        self._product = Launch(
+        product = Launch(
             kernels.grouped_weight_gradient, problem.device, (squares, parts), **given, rows=rows,
             **grid_dividers(given["height"], given["out_width"]), part_rows=part_rows, STRIDE=problem.stride[0],
             BLOCK_ROWS=tile.pixels, num_stages=tile.stages,
         )  # fmt: skip
-        self._sum = sum_of_parts(problem.device, parts, problem.weight, problem.weight_strides)
-
-    def __call__(self, x: Tensor, dy: Tensor) -> Tensor:
-        problem = self._problem
-        dw = torch.empty_strided(problem.weight, problem.weight_strides, dtype=problem.weight_dtype, device=x.device)
-        parts = x.new_empty(self._parts, dtype=torch.float32)
-        self._product(x, dy, parts)
-        self._sum(parts, dw)
-        return dw
+        super().__init__(problem, product, parts, (problem.weight[3], problem.weight[1]))
