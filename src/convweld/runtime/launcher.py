@@ -2,6 +2,7 @@
 
 import functools
 import os
+import sys
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
@@ -10,6 +11,7 @@ from typing import Any, TypeAlias
 import torch
 import triton
 import triton.language as tl
+from triton.runtime import build
 
 from convweld.runtime import rehearsal
 from convweld.runtime.device import Device, triton_release
@@ -37,8 +39,34 @@ _compiling: dict[Any, Future[None]] = {}
 
 
 @functools.cache
+def _keep_launchers_apart() -> None:
+    """Make Triton's loading of C launchers safe on several threads, for the program's other kernels too.
+
+    Triton 3.6 builds a module for each signature, and gives them all one name. Asked for one a second time, Python
+    refills the module that `sys.modules` has under that name, which another thread may be about to read: its kernel
+    then gets the wrong launcher. So they load one at a time, each into a new module. They still build in parallel.
+    """
+    load = getattr(build, "_load_module_from_path", None)
+    if load is None:
+        return
+    lock = threading.Lock()
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
+
+    def load_apart(name: str, *arguments: Any, **options: Any) -> Any:
+        if name != "__triton_launcher":
+            return load(name, *arguments, **options)
+        with lock:
+            sys.modules.pop(name, None)
+            return load(name, *arguments, **options)
+
+    build._load_module_from_path = load_apart
+
+
+@functools.cache
 def _compilers(process: int) -> ThreadPoolExecutor:
     """One pool a process, since a fork keeps no threads. Triton's compiler releases the GIL for most of its work."""
+    _keep_launchers_apart()
     return ThreadPoolExecutor(min(os.cpu_count() or 1, 16), "convweld-compile")
 
 
