@@ -11,6 +11,8 @@ from filelock import FileLock
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
     importlib.import_module("tests.support.interpreter")
+# With AVX512-FP16, stock PyTorch's float16 depthwise convolution hangs on wide filters, in oneDNN's code generator.
+os.environ.setdefault("ONEDNN_MAX_CPU_ISA", "AVX512_CORE_BF16")
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 
