@@ -9,7 +9,7 @@ import sys
 import pytest
 import torch
 
-from convweld.runtime.rehearsal import rehearse
+from convweld.runtime.precompile import planning_for
 from tests.support import awkward
 from tests.support.targets import DEVICES, ROOT
 
@@ -20,9 +20,9 @@ needs_sanitizer = pytest.mark.skipif(not shutil.which("compute-sanitizer"), reas
 
 
 def test_the_workload_reaches_every_kernel():
-    with rehearse(DEVICES["sm_90"]) as rehearsal:
+    with planning_for(DEVICES["sm_90"]) as listing:
         awkward.workload(torch.device("meta"))
-    assert {launch.kernel.__name__ for launch, _ in rehearsal.launches} == KERNELS
+    assert {launch.kernel.__name__ for launch, _ in listing.launches} == KERNELS
 
 
 def memcheck(*options):

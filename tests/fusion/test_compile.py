@@ -10,8 +10,8 @@ from torchvision.models.efficientnet import MBConv, MBConvConfig
 from torchvision.models.resnet import BasicBlock, Bottleneck
 
 import convweld as cw
-from convweld.ops.fold import configs
-from convweld.ops.unit import library
+from convweld.graph import library
+from convweld.ops.gram import configs
 from convweld.runtime import plans
 from tests.support.checks import DEVICE, backends
 from tests.support.training import feature_map, randomized, step
@@ -106,7 +106,7 @@ def test_dynamic_shapes_compile_once_and_a_change_compiles_again():
 def test_a_unit_and_its_operators(monkeypatch):
     unit, x = randomized(cw.nn.ResNetUnit(8, 8, 1, fuse_add=True, act=None)), feature_map(2, 8, 4, 4)
     seen = {}
-    for name in ("chain", "chain_backward"):
+    for name in ("forward", "backward"):
         operator = getattr(library, name)
 
         def spy(*args, name=name, operator=operator):
@@ -115,7 +115,7 @@ def test_a_unit_and_its_operators(monkeypatch):
 
         monkeypatch.setattr(library, name, spy)
     with cw.backend("triton"):
-        compiled = torch.compile(unit, fullgraph=True, backend="eager")
+        compiled = torch.compile(unit, fullgraph=True, backend="aot_eager")
         found, expected = (step(unit, [x, -x], forward=run)["input 1"] for run in (compiled, unit))
     assert torch.equal(found, expected) and len(seen) == 2 and found.device.type == DEVICE
     for operator, args in seen.items():

@@ -13,11 +13,11 @@ from torchvision.models.mobilenetv2 import InvertedResidual
 from torchvision.models.resnet import BasicBlock
 
 import convweld as cw
-from convweld.ops.unit import ahead
+from convweld.graph import precompile
 from convweld.runtime import plans
+from convweld.runtime.execute import RUNS_BEFORE_REPLAY
 from convweld.runtime.launcher import Launch
-from convweld.runtime.rehearsal import rehearse
-from convweld.runtime.replay import RUNS_BEFORE_WATCHING
+from convweld.runtime.precompile import planning_for
 from tests.support.checks import DEVICE, backends
 from tests.support.targets import DEVICES
 from tests.support.training import feature_map, randomized, step
@@ -78,9 +78,9 @@ def training_step(model, x):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("warm_ups", [0, RUNS_BEFORE_WATCHING - 1, RUNS_BEFORE_WATCHING])
+@pytest.mark.parametrize("warm_ups", [0, RUNS_BEFORE_REPLAY - 1, RUNS_BEFORE_REPLAY])
 def test_a_captured_step_trains_as_eager_steps_do(warm_ups):
-    """The capture meets a shape that has no plan, the run that replay watches, or a replayed one."""
+    """The capture meets a shape with no plan, the run after which it is written out for replay, or a replayed one."""
     plans.cache.clear()
     captured, x = cw.fuse(network()), images(14)
     with torch.cuda.stream(torch.cuda.Stream()):
@@ -118,25 +118,29 @@ def variant(launch, leading):
     """All that Triton compiles a kernel for: its pointers' dtypes, and every argument but its run-time sizes."""
     kinds = launch.kernel.fn.__annotations__
     fixed = [item for item in launch.arguments.items() if kinds.get(item[0]) not in (tl.int32, tl.int64)]
-    return launch.kernel, *(getattr(given, "dtype", type(given)) for given in leading), *fixed
+    return (
+        launch.kernel,
+        *(given if isinstance(given, torch.dtype) else getattr(given, "dtype", type(given)) for given in leading),
+        *fixed,
+    )
 
 
 @pytest.mark.parametrize("frozen", [True, False])
 def test_new_image_sizes_soon_stop_needing_new_kernels(monkeypatch, frozen):
-    monkeypatch.setattr(ahead, "_seen", defaultdict(set))
-    monkeypatch.setattr(ahead, "_compiles", lambda problem: True)
-    monkeypatch.setattr(Launch, "compile_ahead", lambda *call: rehearsal.launches.append(call))
+    monkeypatch.setattr(precompile, "_seen", defaultdict(set))
+    monkeypatch.setattr(precompile, "compiles", lambda device: True)
+    monkeypatch.setattr(Launch, "compile_ahead", lambda *call: listing.launches.append(call))
     norm = torchvision.ops.FrozenBatchNorm2d if frozen else nn.BatchNorm2d
     with torch.device("meta"):
         model = torchvision.models.resnet.ResNet(torchvision.models.resnet.Bottleneck, [2] * 4, norm_layer=norm)
     backbone = cw.fuse(nn.Sequential(*list(model.children())[:-2]).bfloat16())
     draw, variants, counts = random.Random(0), set(), []
-    with rehearse(DEVICES["sm_90"]) as rehearsal:
+    with planning_for(DEVICES["sm_90"]) as listing:
         for _ in range(50):
             x = torch.empty(2, 3, draw.randint(480, 800), draw.randint(640, 1333), device="meta").bfloat16()
             backbone(x).sum().backward()
-            variants.update(variant(*launch) for launch in rehearsal.launches)
-            rehearsal.launches.clear()
+            variants.update(variant(*launch) for launch in listing.launches)
+            listing.launches.clear()
             counts.append(len(variants))
     assert 0 < counts[19] == counts[-1] < 120, counts
 
@@ -144,12 +148,12 @@ def test_new_image_sizes_soon_stop_needing_new_kernels(monkeypatch, frozen):
 @pytest.mark.parametrize("name", ["resnet50", "efficientnet_b0"])
 def test_every_kernel_starts_compiling_before_the_first_launch(monkeypatch, name):
     started = {}
-    monkeypatch.setattr(ahead, "_seen", defaultdict(set))
-    monkeypatch.setattr(ahead, "_compiles", lambda problem: True)
+    monkeypatch.setattr(precompile, "_seen", defaultdict(set))
+    monkeypatch.setattr(precompile, "compiles", lambda device: True)
     monkeypatch.setattr(Launch, "compile_ahead", lambda *call: started.setdefault(variant(*call), len(made.launches)))
     with torch.device("meta"):
         model = cw.fuse(torchvision.models.get_model(name).bfloat16())
-    with rehearse(DEVICES["sm_90"]) as made:
+    with planning_for(DEVICES["sm_90"]) as made:
         model(torch.empty(256, 3, 224, 224, device="meta").bfloat16()).sum().backward()
     of_chains = {variant(*call) for call in made.launches if not call[0].kernel.__name__.startswith("excite")}
     assert len(of_chains) > 50 and of_chains <= started.keys() and not any(started.values())

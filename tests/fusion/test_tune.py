@@ -11,10 +11,10 @@ from torchvision.models.resnet import Bottleneck
 
 import convweld as cw
 from convweld.fusion import tune
-from convweld.ops.fold import configs as fold_configs
+from convweld.ops.gram import configs as gram_configs
 from convweld.runtime import plans, tuned, tuner
 from convweld.runtime.launcher import Launch
-from convweld.runtime.rehearsal import rehearse
+from convweld.runtime.precompile import planning_for
 from tests.support.checks import DEVICE
 from tests.support.targets import DEVICES
 from tests.support.training import assert_step_conforms, feature_map, randomized
@@ -75,7 +75,7 @@ CHAINS = {
 @pytest.mark.parametrize("name", CHAINS)
 def test_every_candidate_is_right(monkeypatch, name):
     """The search passes over a candidate that raises or is wrong, so only this test would show one."""
-    monkeypatch.setattr(fold_configs, "pays", lambda problem: problem.filters > problem.channels)
+    monkeypatch.setattr(gram_configs, "pays", lambda problem: problem.filters > problem.channels)
     build, channels, differentiate = CHAINS[name]
     trials, place = [], torch.device(DEVICE)
     monkeypatch.setattr(tune, "_search_all", lambda found, progress: trials.extend(found))
@@ -106,11 +106,11 @@ def test_real_timings_never_choose_a_slower_tile():
 def planned_on_hopper(batch):
     model = cw.fuse(small()[:2].to("meta", torch.bfloat16))
     x = torch.empty(batch, 8, 56, 56, device="meta", dtype=torch.bfloat16, requires_grad=True)
-    with rehearse(DEVICES["sm_90"]) as rehearsal, cw.record() as calls:
+    with planning_for(DEVICES["sm_90"]) as listing, cw.record() as calls:
         model(x).sum().backward()
         model[0].requires_grad_(False)  # depthwise's weight gradient runs by itself where its input needs none
         model(x.detach()).sum().backward()
-    return {launch.kernel.__name__: launch.arguments for launch, _ in rehearsal.launches}, calls
+    return {launch.kernel.__name__: launch.arguments for launch, _ in listing.launches}, calls
 
 
 def test_plans_stored_by_the_first_release_still_serve(monkeypatch):

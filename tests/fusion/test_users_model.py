@@ -179,7 +179,7 @@ def test_a_repeated_call_plans_nothing():
     model(x)
     before = plans.cache.info()
     model(x)
-    assert (plans.cache.info().misses, plans.cache.info().hits) == (before.misses, before.hits + 2)
+    assert (plans.cache.info().misses, plans.cache.info().hits) == (before.misses, before.hits + 1)
 
 
 def around(forward, **attributes):
@@ -270,11 +270,11 @@ def test_a_setting_that_changes_at_every_call():
 
 @pytest.mark.parametrize("channels_last", [True, False])
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
-def test_layouts_inside_and_at_the_output(channels_last, layout):
+def test_hooks_and_outputs_have_stocks_layout(channels_last, layout):
     model, seen = cw.fuse(around(counts_calls, calls=0)(), channels_last=channels_last), []
     model.norm.register_forward_pre_hook(lambda _, args: seen.append(args[0]))
     assert model(images().contiguous(memory_format=layout)).is_contiguous(memory_format=layout)
-    assert seen[0].is_contiguous(memory_format=torch.channels_last if channels_last else layout)
+    assert seen[0].is_contiguous(memory_format=layout)
     assert model.body(images()).is_contiguous()
 
 
@@ -326,7 +326,7 @@ def test_explain_names_kernels_and_copies_and_changes_nothing():
         "forward: conv_forward (triton), norm_apply (triton)",
         "conv_weight_gradient (triton)",
         "Parent: its forward branches on a value known only at run time",
-        "(4, 8, 6, 6) for .view",
+        "(4, 8, 6, 6) at the output",
     ):
         assert line in str(report)
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)

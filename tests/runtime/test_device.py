@@ -5,7 +5,7 @@ import torch
 
 from convweld.runtime import device, plans
 from convweld.runtime.device import Device, describe, triton_refusals
-from convweld.runtime.rehearsal import rehearse
+from convweld.runtime.precompile import planning_for
 
 AMPERE = Device("cuda", "A100", "sm_80", 0)
 INSTINCT = Device("hip", "MI300X", "gfx942", 0, warp_size=64)
@@ -47,7 +47,7 @@ def test_warps_follow_the_record(threads, nvidia, amd):
 
 
 @pytest.mark.parametrize(
-    ("found", "named", "interpret", "refusal"),
+    ("found", "requested", "interpret", "refusal"),
     [
         (AMPERE, False, False, None),
         (INSTINCT, False, False, None),
@@ -58,20 +58,20 @@ def test_warps_follow_the_record(threads, nvidia, amd):
         (Device("mps", "mps"), True, True, "on mps"),
     ],
 )
-def test_where_triton_runs(monkeypatch, found, named, interpret, refusal):
+def test_where_triton_runs(monkeypatch, found, requested, interpret, refusal):
     monkeypatch.setattr(device, "has_triton", lambda: True)
     monkeypatch.setattr(device.settings, "interpreting", lambda: interpret)
-    reasons = triton_refusals(found, named=named)
+    reasons = triton_refusals(found, requested=requested)
     assert (refusal in reasons[0]) if refusal else not reasons
 
 
 def test_missing_triton_is_a_reason(monkeypatch):
     monkeypatch.setattr(device, "has_triton", lambda: False)
-    assert triton_refusals(AMPERE, named=True) == ["Triton is not installed"]
+    assert triton_refusals(AMPERE, requested=True) == ["Triton is not installed"]
 
 
-def test_a_rehearsal_lends_its_device_to_meta_tensors_and_leaves_no_plan():
-    with rehearse(INSTINCT):
+def test_planning_for_a_device_lends_it_to_meta_tensors_and_leaves_no_plan():
+    with planning_for(INSTINCT):
         assert (describe(torch.device("meta")), describe(torch.device("cpu"))) == (INSTINCT, CPU)
         plans.cache.get(str, "plan")
     assert not describe(torch.device("meta")).is_gpu

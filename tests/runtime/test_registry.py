@@ -39,8 +39,8 @@ def three_backends(**triton_options):
     return registry
 
 
-def choose(registry, problem, named=None, strict=True):
-    found, reason = registry.choose("blur", "forward", problem, named, strict=strict)
+def choose(registry, problem, requested=None, strict=True):
+    found, reason = registry.choose("blur", "forward", problem, requested, strict=strict)
     return found.backend, reason
 
 
@@ -60,10 +60,10 @@ def test_the_automatic_choice_falls_back_and_says_why(options, problem, backend,
     assert choose(three_backends(**options), problem) == (backend, reason)
 
 
-@pytest.mark.parametrize("named", ["triton", "vendor", "reference"])
-def test_a_name_beats_the_rules(named, monkeypatch):
+@pytest.mark.parametrize("requested", ["triton", "vendor", "reference"])
+def test_a_name_beats_the_rules(requested, monkeypatch):
     monkeypatch.setenv("CONVWELD_DISABLE_VENDOR", "all")
-    assert choose(three_backends(yields=lambda problem: ["slower here"]), Problem(), named) == (named, "")
+    assert choose(three_backends(yields=lambda problem: ["slower here"]), Problem(), requested) == (requested, "")
 
 
 def test_a_named_back_end_that_cannot_serve_lists_every_reason_or_falls_back():

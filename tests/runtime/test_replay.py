@@ -12,49 +12,52 @@ from torchvision.models.resnet import Bottleneck
 
 import convweld as cw
 from convweld.ops.conv import configs as conv_configs
-from convweld.ops.fold import configs as fold_configs
-from convweld.ops.unit import autograd
-from convweld.runtime import plans, replay
+from convweld.ops.gram import configs as gram_configs
+from convweld.runtime import execute, plans
+from convweld.runtime.launcher import Launch
 from convweld.runtime.registry import Kernel
 from tests.support.checks import DEVICE
 from tests.support.training import feature_map, randomized, step
 
 
-def interpreted_by_address(bound, leading):
-    """What the compiled launcher does on a GPU: the interpreter wants tensors, so addresses become tensors again."""
-    spans = [
-        (value.dtype, value.untyped_storage().nbytes() - value.storage_offset() * value.itemsize)
-        if isinstance(value, torch.Tensor) else None
-        for value in leading
-    ]  # fmt: skip
+@pytest.fixture
+def addresses_in_the_interpreter(monkeypatch):
+    """The compiled launcher takes addresses. The interpreter wants tensors, so they become tensors again."""
+    spans, call = {}, Launch.__call__
 
-    def function(x, y, z, stream, *values):
-        bound(*(
-            torch.frombuffer((ctypes.c_char * span[1]).from_address(value), dtype=span[0]) if span else value
-            for value, span in zip(values, spans, strict=True)
-        ))  # fmt: skip
+    def remembering(launch, *leading):
+        spans[launch] = [
+            (value.dtype, value.untyped_storage().nbytes() - value.storage_offset() * value.itemsize)
+            if isinstance(value, torch.Tensor) else None
+            for value in leading
+        ]  # fmt: skip
+        call(launch, *leading)
 
-    return function, (), ()
+    def by_address(launch):
+        def function(x, y, z, stream, *values):
+            call(launch, *(
+                torch.frombuffer((ctypes.c_char * span[1]).from_address(value), dtype=span[0]) if span else value
+                for value, span in zip(values, spans[launch], strict=True)
+            ))  # fmt: skip
+
+        return function, (), ()
+
+    if DEVICE == "cpu":
+        monkeypatch.setattr(Launch, "__call__", remembering)
+        monkeypatch.setattr(Launch, "by_address", by_address)
 
 
 @pytest.fixture
-def planned_runs(monkeypatch):
-    """Watch each pass at its first run. Returns the list of the passes that then ran without a replay."""
-    from convweld.runtime.launcher import Launch
+def planned_runs(monkeypatch, addresses_in_the_interpreter):
+    """Write each program out after its first run. Returns the list of the programs that ran without a replay."""
+    monkeypatch.setattr(execute, "RUNS_BEFORE_REPLAY", 1)
+    runs, interpret = [], execute.Program.interpret
 
-    if DEVICE == "cpu":
-        monkeypatch.setattr(Launch, "by_address", interpreted_by_address)
-    monkeypatch.setattr(replay, "RUNS_BEFORE_WATCHING", 1)
-    runs = []
-    for name in ("forward", "backward"):
-        original = getattr(autograd, name)
+    def counted(program, *arguments):
+        runs.append(program)
+        return interpret(program, *arguments)
 
-        def counted(plan, layers, *rest, name=name, original=original):
-            if not layers[0].norm.running_mean.is_meta:
-                runs.append(name)
-            return original(plan, layers, *rest)
-
-        monkeypatch.setattr(autograd, name, counted)
+    monkeypatch.setattr(execute.Program, "interpret", counted)
     plans.cache.clear()
     yield runs
     plans.cache.clear()
@@ -65,15 +68,15 @@ def mixed_back_ends(monkeypatch):
     """Fold where possible, and leave windowed convolutions to the vendor, as at full size."""
     refusals = Kernel.refusals
 
-    def refuse_windows(kernel, problem, *, named):
+    def refuse_windows(kernel, problem, *, requested):
         if kernel.op == "conv" and kernel.backend == "vendor":
             return []
         if kernel.op == "conv" and problem.weight[2] == 3 and not conv_configs.is_stem(problem):
             return ["a window"]
-        return refusals(kernel, problem, named=named)
+        return refusals(kernel, problem, requested=requested)
 
     monkeypatch.setattr(Kernel, "refusals", refuse_windows)
-    monkeypatch.setattr(fold_configs, "pays", lambda problem: problem.filters > problem.channels)
+    monkeypatch.setattr(gram_configs, "pays", lambda problem: problem.filters > problem.channels)
 
 
 def stem():
@@ -109,14 +112,14 @@ def test_other_weights_and_inputs_give_the_planned_bits(planned_runs, mixed_back
     assert planned_runs
 
 
-def test_a_call_unlike_the_watched_one_is_not_replayed(planned_runs):
+def test_a_replay_serves_calls_unlike_the_first(planned_runs):
     unit, x = randomized(cw.nn.ResNetUnit(8, 8, 1, fuse_add=True)), feature_map(2, 8, 4, 4)
     misaligned = torch.empty(x.numel() + 1, device=DEVICE)[1:].as_strided(x.shape, x.stride()).copy_(x)
     with cw.backend("triton"), torch.no_grad():
         expected = unit(x, x.detach())  # two tensors at one address
         assert torch.equal(unit(x, x.detach()), expected) and len(planned_runs) == 1
-        assert torch.equal(unit(misaligned, misaligned.detach()), expected) and len(planned_runs) == 2
-        assert not torch.equal(unit(x, -x), expected) and len(planned_runs) == 3
+        assert torch.equal(unit(misaligned, misaligned.detach()), expected) and len(planned_runs) == 1
+        assert not torch.equal(unit(x, -x), expected) and len(planned_runs) == 1
         unit.bn.eps = 10.0
         assert not torch.equal(unit(x, x.detach()), expected)
 

@@ -15,7 +15,7 @@ import convweld as cw
 from convweld.bench import ship
 from convweld.ops.conv.configs import Tile
 from convweld.runtime import tuned
-from convweld.runtime.rehearsal import rehearse
+from convweld.runtime.precompile import planning_for
 from tests.support.targets import DEVICES
 
 H100 = DEVICES["sm_90"]
@@ -144,7 +144,7 @@ def test_the_plans_that_ship_are_found_by_the_layers_that_they_were_tuned_for(mo
     asked, portable = set(), tuned._portable
     shipped = set(tuned._shipped("sm_90"))
     monkeypatch.setattr(tuned, "_portable", lambda key: asked.add(portable(key)) or portable(key))
-    with torch.device("meta"), rehearse(H100):
+    with torch.device("meta"), planning_for(H100):
         for name in "resnet50", "mobilenet_v2", "convnext_tiny":
             cw.fuse(torchvision.models.get_model(name).bfloat16())(torch.empty(256, 3, 224, 224).bfloat16())
     assert len(shipped) == len(table["plans"]) > 0 and shipped <= asked

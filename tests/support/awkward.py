@@ -15,9 +15,9 @@ from torchvision.models.resnet import Bottleneck
 from torchvision.ops import SqueezeExcitation
 
 import convweld as cw
-from convweld.ops.batch_norm.launch import Forward
-from convweld.ops.batch_norm.problem import NormProblem
-from convweld.ops.fold import configs as fold_configs
+from convweld.ops.gram import configs as gram_configs
+from convweld.ops.norm import launch as norm_launch
+from convweld.ops.norm.problem import NormProblem, NormSettings
 from convweld.runtime.device import describe
 from convweld.runtime.launcher import Launch
 
@@ -64,7 +64,7 @@ def workload(device):
     def both_ways(out):
         out.backward(torch.randn_like(out))
 
-    folding = mock.patch.object(fold_configs, "pays", lambda problem: problem.filters > problem.channels)
+    folding = mock.patch.object(gram_configs, "pays", lambda problem: problem.filters > problem.channels)
     with cw.backend("triton"), folding:
         for model, channels, dtype in models():
             both_ways(cw.fuse(model.to(device, dtype))(made((3, channels, 13, 11), dtype)))
@@ -74,13 +74,15 @@ def workload(device):
         for (shape, axis), op in itertools.product(SOFTMAX, (cw.softmax, cw.logsumexp)):
             both_ways(op(made(shape, HALF), axis))
     # What SyncBatchNorm's ranks exchange.
-    norm = Forward(NormProblem(describe(device), FLOAT, (3, 33, 13, 11), FLOAT))
-    with mock.patch("convweld.ops.batch_norm.launch.gather_moments"):
-        norm._of_all_ranks(torch.ones(7, 3, 33, device=device), None)
+    shared = NormProblem(
+        describe(device), FLOAT, (3, 33, 13, 11), FLOAT, settings=NormSettings(True, group=""), ranks=2
+    )
+    with mock.patch("convweld.ops.norm.ranks.gather_moments", lambda group, own: own.repeat(2, 1, 1)):
+        norm_launch.statistics(shared)(torch.ones(7, 3, 33, device=device), *[None] * 6, 0.1, 1e-5)
 
 
 def overrun(device):
-    Forward(NormProblem(describe(device), FLOAT, (1, 32, 1, 9), FLOAT)).moments(torch.ones(8, 32, device=device))
+    norm_launch.moments(NormProblem(describe(device), FLOAT, (1, 32, 1, 9), FLOAT))(torch.ones(8, 32, device=device))
 
 
 if __name__ == "__main__":

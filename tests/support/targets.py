@@ -14,7 +14,7 @@ import tempfile
 from pathlib import Path
 
 from convweld.runtime.device import Device
-from convweld.runtime.rehearsal import rehearse
+from convweld.runtime.precompile import planning_for
 
 MIB = 1024 * 1024
 DEVICES = {
@@ -53,10 +53,10 @@ def resources(compiled):
 def main(workload, arch, folder=None):
     device = DEVICES[arch]
     module, function = workload.split(":")
-    with rehearse(device) as rehearsal:
+    with planning_for(device) as listing:
         getattr(importlib.import_module(module), function)()
     seen = set()
-    for launch, leading in rehearsal.launches:
+    for launch, leading in listing.launches:
         compiled = compile_launch(launch, leading, device)
         assert max(launch.grid[1:]) < 65536 and launch.grid[0] < 2**31, (compiled.name, launch.grid)
         if compiled.hash in seen:

@@ -58,6 +58,18 @@ def step(model, inputs, autocast=None, forward=None, differentiate=True):
     return {name: value for name, value in (found | dict(model.named_buffers())).items() if value is not None}
 
 
+def repeatable_step(model, *arguments, **options):
+    """A function that takes one step of a fused copy of the model, each time from the same state."""
+    fused = cw.fuse(copy.deepcopy(model))
+
+    def run():
+        fused.load_state_dict(model.state_dict())
+        fused.zero_grad()
+        return {name: value.clone() for name, value in step(fused, *arguments, **options).items()}
+
+    return run
+
+
 def assert_step_conforms(model, *inputs, backend="triton", autocast=None, differentiate=True, fuse=True, skip=()):
     """Check a fused copy of the model, or a ResNetUnit itself, against stock. Returns the recorded calls."""
     ours, stock, exact = copy.deepcopy(model), copy.deepcopy(model), copy.deepcopy(model).double()

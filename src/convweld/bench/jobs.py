@@ -20,7 +20,7 @@ from torch.utils._pytree import tree_leaves
 from convweld.bench import check, results, sides, tasks, timing
 from convweld.bench.sides import OURS
 from convweld.bench.step import Case, Outcome, Step, initial_model, random_batch
-from convweld.runtime.replay import RUNS_BEFORE_WATCHING
+from convweld.runtime.execute import RUNS_BEFORE_REPLAY
 
 _SEARCHING = "eager, cudnn.benchmark"
 _TITLES = {OURS: "convweld", "eager": "Eager", _SEARCHING: "Eager with cudnn.benchmark"}
@@ -157,7 +157,7 @@ def _step_time(task: _Task, side: str, dtype: torch.dtype, calls: int) -> float:
         loss.backward()
         optimizer.step()
 
-    for _ in range(RUNS_BEFORE_WATCHING if task.images.is_cuda else 0):
+    for _ in range(RUNS_BEFORE_REPLAY if task.images.is_cuda else 0):
         step()
     return timing.wall_time(step, calls, rounds=min(calls, 5)) / 1e3
 

@@ -16,7 +16,7 @@ from convweld.bench.sides import OURS, PEERS
 from convweld.bench.step import Case, Outcome, Step, calibrate, initial_model, random_batch
 from convweld.fusion.api import explain
 from convweld.runtime.context import record
-from convweld.runtime.replay import RUNS_BEFORE_WATCHING
+from convweld.runtime.execute import RUNS_BEFORE_REPLAY
 
 _ROUNDS = 5
 _CALIBRATING_IMAGES = 32
@@ -158,7 +158,7 @@ def _measure_graph(step: Step, baseline: _Baseline, entry: Entry, seconds: float
 
 def _time(run: Callable[[], object], seconds: float, after_warm_up: Callable[[], None] = lambda: None) -> float:
     """Milliseconds a call. The last call that warms up also tells how many will fill the time."""
-    for _ in range(RUNS_BEFORE_WATCHING if torch.cuda.is_available() else 0):
+    for _ in range(RUNS_BEFORE_REPLAY if torch.cuda.is_available() else 0):
         run()
     calls = max(1, round(seconds / _ROUNDS / timing.seconds(run)))
     after_warm_up()

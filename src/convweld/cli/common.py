@@ -47,7 +47,7 @@ def example(model: str, batch: int, size: int, dtype: Dtype | None) -> Iterator[
 
 def no_speed_up(device: torch.device) -> str | None:
     """A sentence for where convweld's kernels cannot run."""
-    if reasons := triton_refusals(describe(device), named=False):
+    if reasons := triton_refusals(describe(device), requested=False):
         reason = "there is no GPU" if device.type == "cpu" else "; ".join(reasons)
         return f"No speed-up is to be had here: {reason}, so the fused model runs on PyTorch's own operators."
     return None

@@ -23,7 +23,7 @@ def info() -> None:
         "Triton": (found["triton"] or "installed") if has_triton() else "not installed",
         "MIOpen" if torch.version.hip else "cuDNN": found["cudnn"] or "not installed",
         "Device": _device(device),
-        "Back end triton": _backend("triton", triton_refusals(device, named=False)),
+        "Back end triton": _backend("triton", triton_refusals(device, requested=False)),
         "Back end vendor": _backend("vendor", [] if device.is_gpu else ["there is no GPU"]),
         "Back end reference": _backend("reference", []),
         "Kernel cache": _kernel_cache(),

@@ -1,26 +1,25 @@
 """The report of what `fuse` did with a model."""
 
-import contextlib
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
-import torch
-from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
+from torch import nn
 
-from convweld.fusion.classes import CHANNELS_LAST, is_fused
-from convweld.fusion.kinds import has_own_kernel, is_norm, kind_of
-from convweld.fusion.program import programs_of, usual_signature
-from convweld.fusion.scope import scope
-from convweld.fusion.sites import Site
+from convweld.fusion import probe
+from convweld.fusion.observer import Observer, Ran
+from convweld.fusion.recognize import has_own_kernel, is_layer, is_norm, kind_of
+from convweld.graph import rewrites
+from convweld.graph.nodes import Graph, Node
 from convweld.nn._layers import has_global_hooks, is_watched
-from convweld.runtime.context import Call, record
+from convweld.runtime.context import Call
+
+_LAYERS_A_LINE = 4
 
 
 @dataclass(frozen=True, repr=False)
 class Report:
-    """Print it. `norms` counts the model's 2-D batch norms, and `fused_norms` those in a fused chain."""
+    """Print it. `norms` counts the model's 2-D batch norms, and `fused_norms` those that convweld runs."""
 
     norms: int
     fused_norms: int
@@ -30,76 +29,46 @@ class Report:
         return self._text
 
 
-@dataclass
-class _Entry:
-    modules: tuple[nn.Module, ...]
-    site: Site | None
-    calls: list[Call] = field(default_factory=list)
+def _tail(node: Node) -> Any:
+    return node.settings.tail if node.op == "gate" else node.settings
 
 
-class Observer:
-    """Collects what a fused model does, by running it or by reading its programs."""
-
-    def __init__(self) -> None:
-        self.entries: dict[tuple[int, ...], _Entry] = {}
-        self.reasons: dict[nn.Module, str] = {}
-        self.copies: list[str] = []
-
-    def add(self, modules: tuple[nn.Module, ...], site: Site | None = None) -> _Entry:
-        return self.entries.setdefault(tuple(map(id, modules)), _Entry(modules, site))
-
-    @contextlib.contextmanager
-    def running(self, modules: tuple[nn.Module, ...], site: Site | None = None) -> Iterator[None]:
-        with record() as self.add(modules, site).calls:
-            yield
-
-    def untraced(self, module: nn.Module, reason: str) -> None:
-        self.reasons[module] = reason
-
-    def copied(self, tensor: Tensor, why: str) -> None:
-        self.copies.append(f"{tuple(tensor.shape)} {why}")
-
-    def read(self, module: nn.Module) -> None:
-        called = list(module.children())
-        if is_fused(module):
-            channels_last = getattr(module, CHANNELS_LAST)
-            program, live = programs_of(module).find(module, usual_signature(module), channels_last)
-            for site in program.sites:
-                self.add(site.modules(live), site)
-            for slot in program.leaves:
-                self.add((live[slot],))
-            if program.run is None:
-                self.untraced(module, program.reason)
-            else:
-                called = [live[slot] for slot in program.replayed]
-        for child in called:
-            self.read(child)
-
-    def run(self, model: nn.Module, inputs: tuple[Any, ...], keywords: dict[str, Any]) -> None:
-        """One step that leaves buffers, gradients and random numbers as they were."""
-        buffers = [(buffer, buffer.clone()) for buffer in model.buffers()]
-        gpus = {weight.device for weight in model.parameters() if weight.is_cuda}
-        scope.observer = self
-        try:
-            with torch.random.fork_rng(gpus):
-                outputs = tree_leaves(model(*inputs, **keywords))
-                losses = [out.sum() for out in outputs if isinstance(out, Tensor) and out.requires_grad]
-                weights = [weight for weight in model.parameters() if weight.requires_grad]
-                if losses and weights:
-                    torch.autograd.grad(losses, weights, allow_unused=True)
-        finally:
-            scope.observer = None
-            for buffer, before in buffers:
-                buffer.data.copy_(before)
+def _lines_of_layers(graph: Graph) -> list[list[Node]]:
+    """The nodes that apply norms, in short runs of layers that follow each other. An add or a pool ends a run."""
+    runs: dict[str, list[Node]] = {}
+    for node in (node for node in graph.nodes if node.op in ("normalize", "gate")):
+        conv, run = graph.made_by(node.inputs["y"], "product"), []
+        if conv and len(graph.readers[conv.inputs["x"]]) == 1 and (before := runs.get(conv.inputs["x"])):
+            tail = _tail(before[-1])
+            has_room = len(before) + (tail.act.name == "none") < _LAYERS_A_LINE
+            if has_room and not tail.pool and "residual" not in before[-1].inputs:
+                run = runs.pop(conv.inputs["x"])
+        runs[node.output] = [*run, node]
+    return list(runs.values())
 
 
-def _formula(site: Site) -> str:
-    pattern, steps, gated = site.pattern, [], site.gates
-    for index, act in enumerate(pattern.acts):
-        steps += ["conv" * (site.layers[index][0] is not None), "norm", act.name, "squeeze-excite" * (index in gated)]
-    steps += ["max-pool" if pattern.pool else "", "drop-path" if site.drop_path is not None else ""]
-    steps += ["add conv-norm shortcut" if pattern.shortcut else "add" if site.adds else "", pattern.after.name]
+def _formula(graph: Graph, node: Node) -> str:
+    tail = _tail(node)
+    steps = [
+        "conv" * bool(graph.made_by(node.inputs["y"], "product")),
+        "norm",
+        tail.act.name,
+        "squeeze-excite" * (node.op == "gate"),
+        "max-pool" * bool(tail.pool),
+        "drop-path" * tail.scaled,
+        "add conv-norm shortcut" if tail.residual_normed else "add" * ("residual" in node.inputs),
+        tail.after.name,
+    ]
     return ", ".join(step for step in steps if step not in ("", "none"))
+
+
+def _layers(graph: Graph, node: Node) -> Iterator[str]:
+    """The outputs of the convolutions and norms that the node finishes."""
+    for y, statistics in ("y", "statistics"), ("residual", "residual_statistics"):
+        if statistics in node.inputs:
+            yield from (conv.output for conv in [graph.made_by(node.inputs[y], "product")] if conv)
+            yield graph.producers[node.inputs[statistics]].parts[0].output
+    yield from (part.output for part in node.parts if part.op == "conv")
 
 
 def _kernels(calls: list[Call]) -> list[str]:
@@ -111,51 +80,91 @@ def _kernels(calls: list[Call]) -> list[str]:
     return lines + [f"    not on triton: {reason}" for reason in reasons]
 
 
-def _why_stock(module: nn.Module, name: str, model: nn.Module, observer: Observer) -> str:
+def _fused(
+    ran: Ran, modules: dict[int, nn.Module], label: Callable[[Any], str]
+) -> Iterator[tuple[list[int], list[str]]]:
+    """For each line: the modules that it covers, and its text."""
+    if ran.graph is None:
+        module = modules.get(ran.modules[""])
+        yield (
+            [ran.modules[""]],
+            [
+                f"{label(module)}: {'norm' if module is not None and is_norm(module) else type(module).__name__}",
+                *_kernels(ran.calls),
+            ],
+        )
+        return
+    graph = rewrites.fuse(ran.graph)
+    for run in _lines_of_layers(graph):
+        layers = [value for node in run for value in _layers(graph, node)]
+        names = " ".join(label(modules.get(ran.modules[value])) for value in layers)
+        values = {*layers, *(node.output for node in run)}
+        lines = [f"{names}: {', '.join(_formula(graph, node) for node in run)}"]
+        lines += _kernels([call for call in ran.calls if call.node in values])
+        lines += [
+            f"    {label(modules.get(ran.modules[value]))}: {ran.declined[value]}"
+            for value in layers
+            if value in ran.declined
+        ]
+        yield [ran.modules[value] for value in layers], lines
+
+
+def _why_stock(module: nn.Module) -> str:
     if has_global_hooks():
         return "a hook is registered for all modules"
     if is_watched(module):
         return "it has a hook, or a forward of its own"
-    if kind_of(module) is None:
+    if kind_of(type(module)) is None:
         return f"{type(module).__name__} is not a class that convweld knows"
-    while name:
-        name = name.rpartition(".")[0]
-        if (parent := model.get_submodule(name)) in observer.reasons:
-            return f"the forward of {name or 'the model'} {observer.reasons[parent]}"
     return "no fused forward calls it"
 
 
-def describe(model: nn.Module, inputs: tuple[Any, ...], keywords: dict[str, Any]) -> Report:
-    observer = Observer()
-    if inputs or keywords:
-        observer.run(model, inputs, keywords)
-    else:
-        observer.read(model)
+def _text(
+    model: nn.Module, observer: Observer, seen_as: dict[nn.Module, nn.Module]
+) -> tuple[set[nn.Module], dict[str, list[str]]]:
+    """The modules that are fused, and the report's sections. The observer saw each module as `seen_as` gives it."""
     names = {module: name for name, module in model.named_modules()}
-    fused = {module for entry in observer.entries.values() for module in entry.modules}
-    norms = list(filter(is_norm, names))
-    fused_norms = len(fused.intersection(norms))
+    modules = {id(seen_as.get(module, module)): module for module in names}
 
-    def label(module: nn.Module) -> str:
+    def label(module: Any) -> str:
         return names.get(module) or type(module).__name__
 
-    sections: dict[str, list[str]] = {"Fused": []}
-    for entry in observer.entries.values():
-        formula = _formula(entry.site) if entry.site else type(entry.modules[0]).__name__
-        sections["Fused"] += [f"{' '.join(map(label, entry.modules))}: {formula}", *_kernels(entry.calls)]
-    sections["Left to stock PyTorch"] = [
-        f"{label(module)}: {_why_stock(module, name, model, observer)}"
-        for module, name in names.items()
-        if module not in fused
-        and (is_norm(module) or has_own_kernel(module) or (is_watched(module) and kind_of(module)))
-    ]
-    sections["Forwards that run as written, their children fused one by one"] = [
-        f"{label(module)}: its forward {reason}" for module, reason in observer.reasons.items()
-    ]
-    sections["Copies back to the old layout"] = observer.copies
-    lines = [f"{type(model).__name__}: {fused_norms} of {len(norms)} batch norms fused"]
-    for title, body in sections.items():
+    lines = {tuple(covered): text for ran in observer.ran for covered, text in _fused(ran, modules, label)}
+    fused = {modules[identity] for covered in lines for identity in covered if identity in modules}
+    left = (module for module in names if module not in fused)
+    return fused, {
+        "Fused": [line for text in lines.values() for line in text],
+        "Left to stock PyTorch": [
+            f"{label(module)}: {_why_stock(module)}"
+            for module in left
+            if is_norm(module) or has_own_kernel(module) or (is_watched(module) and is_layer(module))
+        ],
+        "Graph breaks, with fusion on both sides": [
+            f"{label(modules.get(id(module), module))}: its forward {reason}"
+            for module, reasons in observer.breaks.items()
+            for reason in dict.fromkeys(reasons)
+        ],
+        "Forwards that run as written, their children fused one by one": [
+            f"{label(modules.get(id(module), module))}: its forward {reason}"
+            for module, reason in observer.as_written.items()
+        ],
+    }
+
+
+def describe(model: nn.Module, inputs: tuple[Any, ...], keywords: dict[str, Any]) -> Report:
+    twins: dict[nn.Module, nn.Module] = {}
+    if inputs or keywords:
+        observer = probe.run_step(model, inputs, keywords)
+    else:
+        observer, twins = probe.run_without_data(model)
+        observer.ran = [ran._replace(calls=[], declined={}) for ran in observer.ran]
+    fused, sections = _text(model, observer, twins)
+    norms = list(filter(is_norm, model.modules()))
+    fused_norms = len(fused.intersection(norms))
+    graphs = f"{observer.graphs} graph{'s' * (observer.graphs != 1)}"
+    lines = [f"{type(model).__name__}: {fused_norms} of {len(norms)} batch norms fused", f"Captured as {graphs}."]
+    for title, body in (sections | {"Copies back to the old layout": [] if twins else observer.copies}).items():
         lines += ["", title, *(f"  {line}" for line in body)] if body else []
-    if not (inputs or keywords):
+    if twins:
         lines += ["", "Pass example inputs to see each stage's kernel and each copy between layouts."]
     return Report(len(norms), fused_norms, "\n".join(lines))

@@ -1,119 +1,203 @@
-"""Giving a module a generated forward by changing its class, and taking it back.
-
-A forward on the instance would stay bound to the original in nn.DataParallel's replicas; one on the class does not.
-"""
+"""Giving modules their entries, keeping them through copies and pickles, and taking them back."""
 
 import copy
 import copyreg
-import functools
+import inspect
+import types
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import fx, nn
 
-from convweld.fusion import compiled, layout
-from convweld.fusion.classes import CHANNELS_LAST, PROGRAMS, STOCK, is_fused
-from convweld.fusion.program import programs_of, signature_of
-from convweld.fusion.scope import scope
-from convweld.nn._layers import has_global_hooks
-from convweld.ops.common.tensors import is_transformed, is_transformed_while_compiling
+from convweld.fusion import dynamo
+from convweld.fusion.bound import Bound
+from convweld.fusion.entry import Entry
+from convweld.fusion.recognize import is_convolution, is_layer, is_torchs, kind_of
+from convweld.fusion.views import names_in
 
 
-def _dispatch(module: nn.Module, stock: Any, channels_last: bool, args: Any, kwargs: Any) -> Any:
-    if torch.compiler.is_compiling():
-        program, live = compiled.find_program(module, args, kwargs, channels_last)
-        if program is None:
-            return stock.forward(module, *args, **kwargs)
-    else:
-        program, live = programs_of(module).find(module, signature_of(args, kwargs), channels_last)
-    if program.run is not None:
-        return program.run(None, live, program.sites, *args, *kwargs.values())
-    if scope.observer:
-        scope.observer.untraced(module, program.reason)
-    if program.views:
-        return layout.invoke_rescuing_views(stock.forward, module, *args, **kwargs)
-    return stock.forward(module, *args, **kwargs)
+def entries(module: nn.Module) -> list[Entry]:
+    return [value for value in vars(module).values() if isinstance(value, Entry)]
 
 
-def _is_fx(args: tuple[Any, ...]) -> bool:
-    return bool(args) and isinstance(args[0], fx.Proxy)
+def is_fused(module: nn.Module) -> bool:
+    return isinstance(vars(module).get("__reduce_ex__"), _Protocol)
 
 
-@functools.cache
-def fused_class(stock: Any, channels_last: bool) -> type:
-    @functools.wraps(stock.forward)
-    def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        compiling = torch.compiler.is_compiling()
-        if has_global_hooks() or (is_transformed_while_compiling() if compiling else is_transformed() or _is_fx(args)):
-            return stock.forward(self, *args, **kwargs)
-        if scope.inside:
-            if not compiling and layout.is_rescuing():
-                with layout.not_rescuing():
-                    return _dispatch(self, stock, channels_last, args, kwargs)
-            return _dispatch(self, stock, channels_last, args, kwargs)
-        scope.inside = True
-        try:
-            outputs = _dispatch(self, stock, channels_last, args, kwargs)
-        finally:
-            scope.inside = False
-        return layout.restore(self, (args, kwargs), outputs) if channels_last else outputs
+class _Protocol(Bound):
+    """A method by which Python or PyTorch copies a module. Left alone, the copy's entries would run the original."""
 
-    # Dynamo limits the compilations of each code object, so every class has its own.
-    forward.__code__ = forward.__code__.replace()  # type: ignore[attr-defined]
+    def __init__(self, module: nn.Module, name: str, method: Callable[..., Any], channels_last: bool) -> None:
+        super().__init__(module, name)
+        self.method, self.channels_last = method, channels_last
 
-    def reduce(self: nn.Module, protocol: int) -> Any:
-        reduced = stock.__reduce_ex__(self, max(protocol, 2))
-        if reduced[0] is not copyreg.__newobj__ or type(self) is not fused:  # type: ignore[attr-defined]
-            return reduced
-        state = reduced[2]
-        if isinstance(state, dict):
-            state = {name: value for name, value in state.items() if name != PROGRAMS}
-        return restore, (stock, channels_last), state, *reduced[3:]
+    def __call__(self, *args: Any) -> Any:
+        return self.method(self.module(), *args)
 
-    members = {name: getattr(stock, name) for name in ("__module__", "__qualname__", "__doc__")}
-    members |= {"forward": forward, "__reduce_ex__": reduce, "__prepare_scriptable__": _stock_twin}
-    fused = type(stock)(stock.__name__, (stock,), members | {STOCK: stock, CHANNELS_LAST: channels_last})
-    return fused
+    def for_copy(self, twin: nn.Module) -> Any:
+        """For a class with a `__deepcopy__` of its own."""
+        if not is_fused(twin):
+            _install_like(self.module(), twin)
+        return vars(twin)[self.name]
 
 
-def _enrol(module: nn.Module) -> None:
-    programs_of(module)
-    compiled.modules[id(module)] = module
+class _Entry(Entry):
+    def for_copy(self, twin: nn.Module) -> Any:
+        if not is_fused(twin):
+            _install_like(self.module(), twin)
+        return vars(twin).get(self.name) or _Entry(twin, self.name, self.channels_last, self.adopt)
 
 
-def restore(stock: type, channels_last: bool) -> nn.Module:
+def _channels_last(module: nn.Module) -> bool:
+    return vars(module)["__reduce_ex__"].channels_last
+
+
+def _own_names(module: nn.Module) -> tuple[str, ...]:
+    return tuple(name for name, value in vars(module).items() if isinstance(value, Entry) and value.name == name)
+
+
+def _is_ours(name: str, value: Any) -> bool:
+    return isinstance(value, Bound) and value.name == name
+
+
+def _reduce(module: nn.Module, protocol: int) -> Any:
+    reduced: Any = type(module).__reduce_ex__(module, max(protocol, 2))
+    if isinstance(reduced, str):
+        return reduced
+    make, arguments, *rest = (_without_ours(part) for part in reduced)
+    settings = (_channels_last(module), _own_names(module))
+    if make is copyreg.__newobj__ and arguments == (type(module),):  # type: ignore[attr-defined]
+        return restore, (type(module), *settings), *rest
+    return restore_made, (make, tuple(map(_without_ours, arguments)), *settings), *rest
+
+
+def _without_ours(state: Any) -> Any:
+    return {name: value for name, value in state.items() if not _is_ours(name, value)} if type(state) is dict else state
+
+
+def restore(stock: type, channels_last: bool, methods: Sequence[str] = ("forward",)) -> nn.Module:
     """Pickles of fused models name this function: its place and its arguments are a stored format, and never change."""
-    module: nn.Module = object.__new__(fused_class(stock, channels_last))
-    _enrol(module)
+    module: nn.Module = object.__new__(stock)
+    _install(module, channels_last, methods)
     return module
 
 
-def _stock_twin(module: Any) -> Any:
-    """For torch.jit.script, which reads source code: stock modules that share the fused ones' tensors."""
+def restore_made(make: Any, arguments: Any, channels_last: bool, methods: Sequence[str]) -> nn.Module:
+    """The same for a class that is pickled in a way of its own. It is a stored format too."""
+    module = make(*arguments)
+    _install(module, channels_last, methods)
+    return module
+
+
+def _replicate(module: nn.Module) -> nn.Module:
+    replica = type(module)._replicate_for_data_parallel(module)
+    _remove(replica)
+    _install_like(module, replica)
+    for name in _own_names(module):  # there are new replicas at every step
+        vars(replica)[name].captures = vars(module)[name].captures
+    return replica
+
+
+def _for_script(module: Any) -> Any:
+    """torch.jit.script reads source code, so it gets stock modules that share the fused ones' tensors."""
     if module is None or not any(map(is_fused, module.modules())):
         return module
     twin = copy.copy(module)
-    twin._modules = {name: _stock_twin(child) for name, child in module._modules.items()}
-    uninstall(twin)
-    return twin
+    _remove(twin)
+    twin._modules = {name: _for_script(child) for name, child in module._modules.items()}
+    return twin.__prepare_scriptable__() if hasattr(twin, "__prepare_scriptable__") else twin
 
 
-def install(module: nn.Module, channels_last: bool) -> None:
-    uninstall(module)
-    stock: Any = type(module)
-    module.__class__ = fused_class(stock, channels_last)
-    _enrol(module)
+_PROTOCOLS: dict[str, Callable[..., Any]] = {
+    "__reduce_ex__": _reduce,
+    "_replicate_for_data_parallel": _replicate,
+    "__prepare_scriptable__": _for_script,
+}
 
 
-def _without_ours(kind: type) -> type:
-    """A class as it would be without `fuse`, also where another tool has since made a subclass of ours."""
-    if STOCK in vars(kind) or not hasattr(kind, STOCK):
-        return vars(kind).get(STOCK, kind)
-    members = {name: member for name, member in vars(kind).items() if name not in ("__dict__", "__weakref__")}
-    return type(kind)(kind.__name__, tuple(map(_without_ours, kind.__bases__)), members)
+def _install(module: nn.Module, channels_last: bool, methods: Sequence[str]) -> None:
+    """An attribute that the instance has already is the user's, and stays."""
+    attributes = vars(module)
+    for name in methods:
+        if name not in attributes and hasattr(type(module), name):
+            attributes[name] = _Entry(module, name, channels_last, adopt)
+    for name, method in _PROTOCOLS.items():
+        if name not in attributes:
+            attributes[name] = _Protocol(module, name, method, channels_last)
 
 
-def uninstall(module: nn.Module) -> None:
-    if is_fused(module):
-        module.__class__ = _without_ours(type(module))
-        module.__dict__.pop(PROGRAMS, None)
+def _install_like(module: nn.Module, twin: nn.Module) -> None:
+    _install(twin, _channels_last(module), _own_names(module))
+
+
+def _remove(module: nn.Module) -> dict[str, Any]:
+    attributes = vars(module)
+    return {name: attributes.pop(name) for name, value in list(attributes.items()) if _is_ours(name, value)}
+
+
+def _methods(module: nn.Module, working: set[str]) -> Iterator[str]:
+    """The forward, unless it is a wrapper of PyTorch's; and other methods that use a child which holds layers."""
+    kind = type(module)
+    definer = next(owner for owner in kind.__mro__ if "forward" in vars(owner))
+    if definer is nn.Sequential or not is_torchs(definer) or kind_of(kind) or isinstance(module, fx.GraphModule):
+        yield "forward"
+    for name in {name for owner in kind.__mro__ if not is_torchs(owner) for name in vars(owner)}:
+        function = inspect.getattr_static(kind, name)
+        if type(function) is not types.FunctionType or name.startswith("__") or hasattr(nn.Module, name):
+            continue
+        code = getattr(inspect.unwrap(function), "__code__", function.__code__)
+        trains = "backward" in (names := names_in(code))
+        if names & working and code.co_argcount > 1 and not trains and not inspect.isgeneratorfunction(function):
+            yield name
+
+
+def _wanted(module: nn.Module, found: dict[nn.Module, tuple[str, ...] | None]) -> bool:
+    """Whether the module holds a layer, or any convolution. `found` gets each such module's methods to give entries."""
+    if module not in found:
+        found[module] = None
+        if not isinstance(module, torch.jit.ScriptModule):
+            working = {name for name, child in module._modules.items() if child is not None and _wanted(child, found)}
+            if working or is_layer(module):
+                found[module] = tuple(sorted(_methods(module, working)))
+            elif is_convolution(module):
+                found[module] = ()
+    return found[module] is not None
+
+
+def _survey(model: nn.Module) -> dict[nn.Module, tuple[str, ...]]:
+    found: dict[nn.Module, tuple[str, ...] | None] = {}
+    _wanted(model, found)
+    return {module: methods for module, methods in found.items() if methods}
+
+
+def install(model: nn.Module, channels_last: bool) -> None:
+    """If it fails, the model is as it was."""
+    wanted = _survey(model)
+    before = {module: _remove(module) for module in model.modules()}
+    try:
+        for module, methods in wanted.items():
+            _install(module, channels_last, methods)
+    except BaseException:
+        for module, attributes in before.items():
+            _remove(module)
+            vars(module).update(attributes)
+        raise
+
+
+def adopt(module: nn.Module) -> bool:
+    """Before a trace: modules that have joined a fused one since get their entries. False if it is not fused."""
+    if not is_fused(module):
+        return False
+    for each, methods in _survey(module).items():
+        _install(each, _channels_last(module), methods)
+    compiled = {each._orig_mod for each in module.modules() if isinstance(each, dynamo.OptimizedModule)}
+    for each in module.modules():
+        for entry in entries(each):
+            entry.is_compiled = each in compiled or each._compiled_call_impl is not None
+    return True
+
+
+def uninstall(model: nn.Module) -> None:
+    for module in model.modules():
+        _remove(module)

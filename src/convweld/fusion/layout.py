@@ -1,88 +1,116 @@
-"""Keeping channels-last maps from breaking code that was written for NCHW."""
+"""The boundary rule: a value that escapes has stock's strides, and any other may be channels-last.
 
-import contextlib
-import functools
-from collections.abc import Callable, Iterator
+A value is *loose* if its strides may differ from stock's. Fused layers give loose values, and calls that are blind to
+layout pass them on. Memory that escapes is copied where it is made, so that all its aliases stay aliases.
+"""
+
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode, _get_current_function_mode, _pop_mode_temporarily
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch import Tensor, fx
 
-from convweld.fusion.scope import scope
-from convweld.ops.common.tensors import CHANNELS_LAST, is_channels_last
+from convweld.fusion import aliasing, calls
+from convweld.fusion.dynamo import example, hint
+from convweld.fusion.observer import scope
+from convweld.fusion.primitives import is_map
+from convweld.graph.strides import Order, channels_last_order, order_of, restride, with_gradient_order
+from convweld.nn import _markers
+from convweld.ops.common.tensors import is_traced
 
-_VIEWS = (Tensor.view, Tensor.view_as, torch.view_as_complex)
-
-
-def to_channels_last(x: Any) -> Any:
-    return x.contiguous(memory_format=CHANNELS_LAST) if isinstance(x, Tensor) and x.dim() == 4 else x
-
-
-def _copied(tensor: Tensor, why: str) -> Tensor:
-    if scope.observer:
-        scope.observer.copied(tensor, why)
-    return tensor.contiguous()
+_CHANNELS_LAST = channels_last_order(4)
+_GIVE_NCHW = ("group_norm", "instance_norm")  # whatever they are given, on a GPU
 
 
-def _rescued(view: Callable[..., Any], tensor: Any, *args: Any, **kwargs: Any) -> Any:
-    if torch.compiler.is_compiling():  # which cannot try and catch, and which drops a copy that nothing needs
-        return view(tensor.contiguous(), *args, **kwargs)
-    try:
-        return view(tensor, *args, **kwargs)
-    except RuntimeError:
-        if not isinstance(tensor, Tensor) or tensor.is_contiguous():
-            raise
-    return view(_copied(tensor, f"for .{view.__name__}"), *args, **kwargs)
+def _order(tensor: Tensor) -> Order:
+    return order_of(tuple(map(hint, tensor.shape)), tuple(map(hint, tensor.stride())))
 
 
-def view(owner: Any, method: str, *args: Any, **kwargs: Any) -> Any:
-    """`owner.method(…)`, through a copy if the owner's strides do not allow that view."""
-    if not isinstance(owner, Tensor):
-        return getattr(owner, method)(*args, **kwargs)
-    return _rescued(getattr(Tensor, method), owner, *args, **kwargs)
+def _as_stock(tensor: Tensor, order: Order, why: str) -> Tensor:
+    found = restride(tensor, order)
+    if found is not tensor and scope.observer:
+        scope.observer.copies.append(f"{tuple(tensor.shape)} {why}")
+    return found
 
 
-class RescueViews(TorchFunctionMode):
-    """The same for code that runs untraced."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return (functools.partial(_rescued, func) if func in _VIEWS and args else func)(*args, **(kwargs or {}))
+def _channels_last(x: Tensor) -> Tensor:
+    return x.contiguous(memory_format=torch.channels_last)
 
 
-def invoke_rescuing_views(callee: Any, /, *args: Any, **kwargs: Any) -> Any:
-    with RescueViews():
-        return callee(*args, **kwargs)
+def _escapes(graph: fx.Graph, roots: dict[fx.Node, fx.Node]) -> dict[fx.Node, str]:
+    """By root, the first way in which its memory escapes."""
+    found: dict[fx.Node, str] = {}
+    for node in (node for node in graph.nodes if not calls.is_blind(node)):
+        callee = calls.name_of(node) or getattr(node.target, "__name__", node.target)
+        why = "at the output" if node.op == "output" else f"for {'.' * (node.op == 'call_method')}{callee}"
+        for source in node.all_input_nodes:
+            found.setdefault(roots[source], why)
+    return found
 
 
-def is_rescuing() -> bool:
-    return torch._C._is_torch_function_mode_enabled() and isinstance(_get_current_function_mode(), RescueViews)
-
-
-@contextlib.contextmanager
-def not_rescuing() -> Iterator[None]:
-    """The mode slows every tensor call, and a fused forward looks after its own views."""
-    with _pop_mode_temporarily():
-        yield
-
-
-def _is_permuted(value: Any) -> bool:
-    return (
-        isinstance(value, Tensor)
-        and value.layout is torch.strided
-        and not value.is_contiguous()
-        and all(value.stride())
+def _converts_for_convolutions(graph: fx.Graph, escapes: dict[fx.Node, str]) -> bool:
+    """Whether stock convolutions gain more from channels-last maps than the copies back would cost."""
+    convolutions = sum(node.target is _markers.convolution for node in graph.nodes)
+    copies = sum(
+        calls.name_of(node) in _GIVE_NCHW or (node in escapes and node.op != "placeholder" and is_map(node))
+        for node in graph.nodes
     )
+    return convolutions > 2 * copies
 
 
-def restore(module: nn.Module, inputs: Any, outputs: Any) -> Any:
-    """Outputs that are contiguous, as stock's are unless an input or the weights are channels-last."""
-    if not any(map(_is_permuted, (outputs,) if isinstance(outputs, Tensor) else tree_leaves(outputs))):
-        return outputs
-    if any(isinstance(given, Tensor) and is_channels_last(given) for given in tree_leaves(inputs)):
-        return outputs
-    windows = (weight for weight in module.parameters() if weight.dim() == 4 and min(weight.shape[1:3]) > 1)
-    if (weight := next(windows, None)) is not None and is_channels_last(weight):
-        return outputs
-    return tree_map_only(Tensor, lambda out: _copied(out, "at the output") if _is_permuted(out) else out, outputs)
+def _call_before(node: fx.Node, function: Any, source: fx.Node, *arguments: Any) -> fx.Node:
+    """Let one node read `function(source, …)` in the source's place."""
+    with node.graph.inserting_before(node):
+        new = node.graph.call_function(function, (source, *arguments))
+    new.meta["example_value"] = example(source)
+    node.replace_input_with(source, new)
+    return new
+
+
+def _guard_gradient(node: fx.Node, source: fx.Node, result: Any) -> fx.Node:
+    """In stock PyTorch a gradient is laid out as the result that it comes back through."""
+    tensor = example(source)
+    if not (is_traced(tensor) and tensor.requires_grad and isinstance(result, Tensor) and tensor.dim() > 1):
+        return source
+    order = _order(result) if result.dim() == tensor.dim() else tuple(range(tensor.dim()))
+    same_anyway = sum(hint(size) > 1 for size in tensor.shape[1:]) < 2 and _order(tensor) == order
+    is_weight = source.op == "placeholder" and node.target is _markers.convolution and source is node.args[1]
+    if ("readers" in node.meta and order == _CHANNELS_LAST) or (same_anyway and is_weight):
+        return source
+    return _call_before(node, with_gradient_order, source, order)
+
+
+def arrange(graph: fx.Graph, channels_last: bool, foreign: bool) -> None:
+    """Under another compiler, gradients' strides are that compiler's affair."""
+    roots = aliasing.roots(graph)
+    escapes = _escapes(graph, roots)
+    converts = channels_last and _converts_for_convolutions(graph, escapes)
+    loose: set[fx.Node] = set()
+    for node in [node for node in graph.nodes if calls.is_blind(node)]:
+        result, sources = example(node), node.all_input_nodes
+        exact = [source for source in sources if roots.get(source, source) not in loose]
+        if not isinstance(result, Tensor) or roots[node] is not node:
+            if roots[node] in loose and not foreign:  # it changes a loose value in place
+                for source in exact:
+                    _guard_gradient(node, source, result)
+            continue
+        has_other_layout = is_map(node) and _order(result) != _CHANNELS_LAST
+        is_seed = converts and node.target is _markers.convolution and has_other_layout and node not in escapes
+        is_ours = ("readers" in node.meta and has_other_layout) or node.meta.get("own_layout")
+        is_loose = is_seed or is_ours or len(exact) < len(sources)
+        readers = node.meta.get(
+            "readers", dict.fromkeys(exact, result) if is_loose and "own_layout" not in node.meta else {}
+        )
+        for source in () if foreign else exact:
+            if (stock := readers.get(source.meta.get("copy_of", source))) is not None:
+                _guard_gradient(node, source, stock)
+        if is_seed and sources[0] in exact:
+            _call_before(node, _channels_last, node.all_input_nodes[0])
+        if is_loose and (node in escapes or not channels_last):
+            with graph.inserting_after(node):
+                copy = graph.call_function(
+                    _as_stock, (node, _order(result), escapes.get(node, "for channels_last=False"))
+                )
+            copy.meta |= {"example_value": result, "copy_of": node}
+            node.replace_all_uses_with(copy, lambda user, copy=copy: user is not copy)  # type: ignore[misc]
+        elif is_loose:
+            loose.add(node)

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from convweld.fusion.explain import Observer
+from convweld.fusion.probe import run_step
+from convweld.graph.prepared import Prepared
 from convweld.ops.depthwise.passes import Passes
-from convweld.ops.unit.plan import ChainPlan
 from convweld.runtime import plans, tuned, tuner
 
 
@@ -27,8 +27,8 @@ class Tuning:
 
 def _trials(plan: Any) -> list[tuner.Trial]:
     """The modules that make trials import Triton, so they wait for a plan that runs on it."""
-    if isinstance(plan, ChainPlan) and plan.main:
-        from convweld.ops.unit import tuning
+    if isinstance(plan, Prepared):
+        from convweld.graph import tuning
 
         return tuning.trials(plan)
     if isinstance(plan, Passes) and plan.forward.call.backend == "triton":
@@ -63,7 +63,7 @@ def tune_fused(model: nn.Module, inputs: tuple[Any, ...], keywords: dict[str, An
     tuned.forget()
     plans.cache.clear()
     try:
-        Observer().run(model, inputs, keywords)
+        run_step(model, inputs, keywords)
         trials = {tuned.name(trial.key): trial for plan in plans.cache.plans() for trial in _trials(plan)}
         new = [trial for trial in trials.values() if tuned.stored(trial.key) is None]
         entries = _search_all(new, progress) if new else []

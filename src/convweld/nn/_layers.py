@@ -1,14 +1,13 @@
-"""Reading live torch modules into the layers that a chain runs. Nothing is cached, so every change takes effect."""
+"""Reading live torch modules. Nothing is cached, so every change takes effect. Dynamo traces these functions."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch.distributed as dist
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from convweld.ops.batch_norm.problem import Norm
-from convweld.ops.unit.chain import Layer, Window
+from convweld.nn import _markers
 
 _GLOBAL_HOOKS = (
     torch_module._global_forward_hooks,
@@ -18,66 +17,74 @@ _GLOBAL_HOOKS = (
 )
 
 
+class StandIn:
+    """A forward that `fuse` has put on a module. It does what the class's forward does."""
+
+
 def has_global_hooks() -> bool:
     return any(_GLOBAL_HOOKS)
 
 
-def is_watched(module: nn.Module) -> bool:
-    """Whether calling this module does more than its class's forward, so that the call cannot be skipped."""
+def has_hooks(module: nn.Module) -> bool:
     return bool(
-        module._forward_hooks
-        or module._forward_pre_hooks
-        or module._backward_hooks
-        or module._backward_pre_hooks
-        or module._compiled_call_impl is not None
-        or "forward" in module.__dict__
+        module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
     )
 
 
-def _shared_group(norm: nn.SyncBatchNorm) -> Any:
-    if not (norm.training and dist.is_available() and dist.is_initialized()):
-        return None
-    group = norm.process_group or dist.group.WORLD
-    return group if dist.get_world_size(group) > 1 else None
+def is_watched(module: nn.Module) -> bool:
+    """Whether calling this module does more than its class's forward, so that the call cannot be skipped."""
+    replaced = "forward" in module.__dict__ and not isinstance(module.forward, StandIn)
+    return replaced or has_hooks(module) or module._compiled_call_impl is not None
 
 
-def _affine(module: Any) -> tuple[Any, Any]:
-    """Weight and bias. An attribute of a module takes ten times as long to read as its entry does."""
-    own = module._parameters
-    return (own["weight"], own["bias"]) if "weight" in own and "bias" in own else (module.weight, module.bias)
+def per_axis(setting: Any, axes: int = 2) -> Any:
+    """A setting as a tuple. Users assign plain numbers and lists to a module's stride and padding."""
+    if isinstance(setting, str) or (type(setting) is tuple and len(setting) == axes):
+        return setting
+    return (setting,) * axes if isinstance(setting, int) else tuple(setting) * (axes // len(setting))
 
 
-def _running(norm: Any) -> tuple[Any, Any, Any]:
-    own = norm._buffers
-    if "running_mean" in own and "running_var" in own and "num_batches_tracked" in own:
-        return own["running_mean"], own["running_var"], own["num_batches_tracked"]
-    return norm.running_mean, norm.running_var, getattr(norm, "num_batches_tracked", None)
+def read_window(conv: Any, axes: int = 2, padding: Any = None) -> tuple[Any, ...]:
+    """The fields of a `Window`."""
+    padding = conv.padding if padding is None else padding
+    return per_axis(conv.stride, axes), per_axis(padding, axes), per_axis(conv.dilation, axes), conv.groups
+
+
+class Norm(NamedTuple):
+    tensors: tuple[Any, ...]  # one for each of `_markers.NORM_ROLES`
+    momentum: Any
+    eps: float
+    settings: tuple[Any, ...]  # the fields of a `NormSettings`
+
+
+def spans_ranks(norm: Any) -> bool:
+    if not (isinstance(norm, nn.SyncBatchNorm) and norm.training and dist.is_available() and dist.is_initialized()):
+        return False
+    return dist.get_world_size(norm.process_group) > 1
+
+
+def _read_norm(norm: Any) -> tuple[Any, ...]:
+    """BatchNorm2d's and SyncBatchNorm's rules for which statistics are used and advanced; any other norm is frozen."""
+    mean, variance, training = norm.running_mean, norm.running_var, norm.training
+    if not isinstance(norm, _BatchNorm):
+        return (norm.weight, norm.bias, mean, variance, None), 0.0, norm.eps, (False, False, True, None)
+    batch_statistics, counter = training or (mean is None and variance is None), None
+    momentum: float | None = 0.0
+    if training and not norm.track_running_stats:
+        mean = variance = None
+    elif training:
+        counter, momentum = norm.num_batches_tracked, norm.momentum
+    group = None
+    if isinstance(norm, nn.SyncBatchNorm) and spans_ranks(norm):
+        group = "" if norm.process_group is None else norm.process_group.group_name
+    settings = (batch_statistics, momentum is None and counter is not None, False, group)
+    return (norm.weight, norm.bias, mean, variance, counter), 0.0 if momentum is None else momentum, norm.eps, settings
 
 
 def read_norm(norm: Any) -> Norm:
-    """BatchNorm2d's and SyncBatchNorm's rules for which statistics are used and advanced; any other norm is frozen."""
-    if not isinstance(norm, _BatchNorm):
-        return Norm(norm.weight, norm.bias, norm.running_mean, norm.running_var, None, False, 0.0, norm.eps, True)
-    (weight, bias), (mean, variance, counter) = _affine(norm), _running(norm)
-    batch_statistics = norm.training or (mean is None and variance is None)
-    if not norm.training:
-        counter = None
-    elif not norm.track_running_stats:
-        mean = variance = counter = None
-    group = _shared_group(norm) if isinstance(norm, nn.SyncBatchNorm) else None
-    return Norm(weight, bias, mean, variance, counter, batch_statistics, norm.momentum, norm.eps, False, group)
+    return Norm._make(_read_norm(norm))
 
 
-def pair(setting: Any) -> Any:
-    """A setting as a tuple of two. Users assign plain numbers and lists to a module's stride and padding."""
-    if (type(setting) is tuple and len(setting) == 2) or isinstance(setting, str):
-        return setting
-    return (setting, setting) if isinstance(setting, int) else (setting[0], setting[-1])
-
-
-def read_layer(conv: Any, norm: Any, pads_same: bool = False) -> Layer:
-    if conv is None:
-        return Layer(None, None, None, read_norm(norm))
-    window = Window(pair(conv.stride), "same" if pads_same else pair(conv.padding), pair(conv.dilation), conv.groups)
-    weight, bias = _affine(conv)
-    return Layer(weight, bias, window, read_norm(norm))
+def marked_norm(norm: Any, x: Tensor, channels_last: bool) -> Tensor:
+    tensors, momentum, eps, settings = _read_norm(norm)
+    return _markers.batch_norm(x, tensors, momentum, eps, settings, channels_last)

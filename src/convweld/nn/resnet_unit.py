@@ -1,16 +1,20 @@
 """Convolution, batch norm, add and activation as one module."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from convweld.nn._layers import has_global_hooks, is_watched, pair, read_layer
-from convweld.ops.batch_norm.problem import ACTIVATIONS, Activation
-from convweld.ops.batch_norm.reference import activate
+from convweld.graph.nodes import Add
+from convweld.nn import _markers
+from convweld.nn._direct import Sketch
+from convweld.nn._layers import has_global_hooks, is_watched, marked_norm, per_axis, read_window, spans_ranks
 from convweld.ops.common.sizes import output_sides
-from convweld.ops.unit.api import run_chain
-from convweld.ops.unit.chain import Layer, Pattern
+from convweld.ops.common.tensors import is_transformed_while_compiling
+from convweld.ops.conv.problem import Window
+from convweld.ops.elementwise.activations import ACTIVATIONS, Activation, activate
+from convweld.runtime.context import state
 from convweld.runtime.errors import InputError
 
 
@@ -27,11 +31,21 @@ def _is_fusable(conv: Any, norm: Any) -> bool:
     return plain and not (is_watched(conv) or is_watched(norm))
 
 
-def _output_shape(layer: Layer, shape: torch.Size) -> tuple[int, ...]:
-    assert layer.weight is not None and layer.window is not None
-    window, taps = layer.window, layer.weight.shape[2:]
-    sides = output_sides(shape[2:], taps, window.stride, window.sides(shape[2:], taps), window.dilation)
-    return shape[0], layer.weight.shape[0], *sides
+def _output_shape(conv: Any, shape: torch.Size) -> tuple[int, ...]:
+    window, (filters, _, *taps) = Window(*read_window(conv)), conv.weight.shape
+    return (
+        shape[0],
+        filters,
+        *output_sides(shape[2:], taps, window.stride, window.sides(shape[2:], taps), window.dilation),
+    )
+
+
+def _called(conv: Any, norm: Any, x: Tensor) -> Tensor:
+    return norm(conv(x))
+
+
+def _marked(conv: Any, norm: Any, x: Tensor) -> Tensor:
+    return marked_norm(norm, _markers.convolution(x, conv.weight, conv.bias, read_window(conv), True), True)
 
 
 class ResNetUnit(nn.Module):
@@ -75,7 +89,7 @@ class ResNetUnit(nn.Module):
         if not (isinstance(eps, int | float) and eps > 0):
             raise InputError(f"eps: expected a positive number, got {eps!r}")
         self.act, self.fuse_add, self.has_shortcut = act, fuse_add, has_shortcut
-        height, width = pair(kernel_size)
+        height, width = per_axis(kernel_size)
         padding = ((height - 1) // 2, (width - 1) // 2)
         self.conv = nn.Conv2d(in_channels, out_channels, kernel_size, stride, padding, bias=False)
         self.bn = nn.BatchNorm2d(out_channels, eps, momentum)
@@ -97,31 +111,49 @@ class ResNetUnit(nn.Module):
         if z is not None and not (self.fuse_add or self.has_shortcut):
             raise InputError("z: expected None, since this unit has neither fuse_add nor has_shortcut")
 
-    def _by_children(self, x: Tensor, z: Tensor | None = None) -> Tensor:
-        """The same result by calling each child: for hooked or swapped children, and for torch.fx."""
-        self._check_presence(z)
-        out = self.bn(self.conv(x))
-        if z is not None:
-            out = out + (self.shortcut_bn(self.shortcut_conv(z)) if self.has_shortcut else z)
-        return activate(out, self._activation())
-
-    def forward(self, x: Tensor, z: Tensor | None = None) -> Tensor:
-        children = [(self.conv, self.bn), (self.shortcut_conv, self.shortcut_bn)][: 1 + self.has_shortcut]
-        if has_global_hooks() or not all(_is_fusable(*pair) for pair in children) or isinstance(x, torch.fx.Proxy):
-            return self._by_children(x, z)
-        self._check_presence(z)
+    def _check_inputs(self, x: Tensor, z: Tensor | None) -> None:
         for name, given in (("x", x), ("z", x if z is None else z)):
             if not isinstance(given, Tensor):
                 raise InputError(f"{name}: expected a tensor, got {type(given).__name__}")
             if given.dim() != 4 or not given.is_floating_point():
                 got = f"shape {tuple(given.shape)} in {given.dtype}"
                 raise InputError(f"{name}: expected a 4D floating-point tensor (N, C, H, W), got {got}")
-        layers = [read_layer(*pair) for pair in children]
-        if z is None:
-            return run_chain(Pattern((self._activation(),)), layers, x)
-        expected, got_shape = _output_shape(layers[0], x.shape), tuple(z.shape)
+        if z is not None:
+            expected = _output_shape(self.conv, x.shape)
+            added = _output_shape(self.shortcut_conv, z.shape) if self.has_shortcut else tuple(z.shape)
+            if added != expected:
+                raise InputError(f"z: expected it to give the output's shape {expected}, got {added}")
+
+    def _by_layers(self, layer: Callable[..., Tensor], x: Tensor, z: Tensor | None) -> Tensor:
+        out = layer(self.conv, self.bn, x)
+        if z is not None:
+            out = out + (layer(self.shortcut_conv, self.shortcut_bn, z) if self.has_shortcut else z)
+        return activate(out, self._activation())
+
+    def _as_one_graph(self, x: Tensor, z: Any) -> Tensor:
+        sketch, added = (Sketch(x=x), "x") if z is None or z is x else (Sketch(x=x, z=z), "z")
+        out = sketch.norm(self.bn, sketch.conv(self.conv, "x"))
         if self.has_shortcut:
-            got_shape = _output_shape(layers[1], z.shape)
-        if got_shape != expected:
-            raise InputError(f"z: expected it to give the output's shape {expected}, got {got_shape}")
-        return run_chain(Pattern((Activation(),), self.has_shortcut, self._activation()), layers, x, z)
+            added = sketch.norm(self.shortcut_bn, sketch.conv(self.shortcut_conv, added))
+        if z is not None:
+            out = sketch.node("add", Add(), x=out, z=added)
+        if self.act:
+            sketch.node("activation", self._activation(), x=out)
+        return sketch.run()
+
+    def forward(self, x: Tensor, z: Tensor | None = None) -> Tensor:
+        self._check_presence(z)
+        children = [(self.conv, self.bn), (self.shortcut_conv, self.shortcut_bn)][: 1 + self.has_shortcut]
+        if has_global_hooks() or not all(_is_fusable(*pair) for pair in children) or isinstance(x, torch.fx.Proxy):
+            return self._by_layers(_called, x, z)
+        self._check_inputs(x, z)
+        if not torch.compiler.is_dynamo_compiling():
+            return self._as_one_graph(x, z)
+        # In a fused model the children mark themselves, and `explain` can then name them.
+        if (
+            _markers.is_our_trace()
+            or is_transformed_while_compiling()
+            or any(spans_ranks(norm) for _, norm in children)
+        ):
+            return self._by_layers(_called, x, z)
+        return self._by_layers(_called if state.context.backend == "reference" else _marked, x, z)

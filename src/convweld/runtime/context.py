@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from convweld.runtime.errors import InputError
@@ -20,6 +20,7 @@ class Call:
     backend: str
     kernel: str
     reason: str = ""  # why a back end earlier in BACKENDS did not run it, if the choice was automatic
+    node: str = field(default="", compare=False, repr=False)  # the value that it works for, by which `explain` sorts
 
 
 class Context(NamedTuple):

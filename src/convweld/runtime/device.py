@@ -7,7 +7,8 @@ from dataclasses import dataclass
 
 import torch
 
-from convweld.runtime import rehearsal, settings
+from convweld.runtime import settings
+from convweld.runtime.precompile import current_listing
 
 
 @dataclass(frozen=True)
@@ -40,8 +41,8 @@ class Device:
 def describe(device: torch.device) -> Device:
     if device.type == "cuda":
         return _describe_gpu(torch.cuda.current_device() if device.index is None else device.index)
-    if device.type == "meta" and (current := rehearsal.current()):
-        return current.device
+    if device.type == "meta" and (listing := current_listing()):
+        return listing.device
     return Device(device.type, device.type)
 
 
@@ -72,12 +73,12 @@ def triton_release() -> str:
     return ".".join(importlib.import_module("triton").__version__.split(".")[:2])
 
 
-def triton_refusals(device: Device, *, named: bool) -> list[str]:
+def triton_refusals(device: Device, *, requested: bool) -> list[str]:
     """Why no Triton kernel can run on this device. The interpreter is slow, so it serves only when asked by name."""
     if not has_triton():
         return ["Triton is not installed"]
     if device.kind == "cuda" and device.capability < 80:
         return [f"{device.name} is older than compute capability 8.0"]
-    if device.is_gpu or (named and device.kind == "cpu" and settings.interpreting()):
+    if device.is_gpu or (requested and device.kind == "cpu" and settings.interpreting()):
         return []
     return [f"the tensors are on {device.kind}, not on a GPU"]

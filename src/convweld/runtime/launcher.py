@@ -13,14 +13,12 @@ import triton
 import triton.language as tl
 from triton.runtime import build
 
-from convweld.runtime import rehearsal
 from convweld.runtime.device import Device, triton_release
 from convweld.runtime.disk import place_triton_cache
-from convweld.runtime.replay import watchers
+from convweld.runtime.precompile import current_listing
+from convweld.runtime.torch_compat import current_device, current_stream
 
 _COMPILER_OPTIONS = ("num_warps", "num_stages", "maxnreg", "enable_fp_fusion")
-_current_device: Callable[[], int] = getattr(torch._C, "_cuda_getDevice", torch.cuda.current_device)
-_current_stream: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None)
 
 
 # Marks a pointer to a user's own tensor, at any address. Triton allows only its own names in annotations.
@@ -70,6 +68,10 @@ def _compilers(process: int) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(min(os.cpu_count() or 1, 16), "convweld-compile")
 
 
+def _kind(argument: Any) -> Any:
+    return argument if isinstance(argument, torch.dtype) else getattr(argument, "dtype", type(argument))
+
+
 class Launch:
     """A kernel bound to its grid and to its trailing arguments, given by name. A call passes the leading ones.
 
@@ -91,14 +93,12 @@ class Launch:
         self._trailing = tuple(arguments[name] for name in names)
 
     def __call__(self, *leading: Any) -> None:
-        if watchers and (watcher := watchers.get(threading.get_ident())) and watcher.launch(self, leading):
-            return
         direct = self._direct
-        if direct is not None and _current_device() == self._index:
+        if direct is not None and current_device() == self._index:
             x, y, z = self.grid
-            direct(x, y, z, _current_stream(self._index), *self._prefix, *leading, *self._trailing)
-        elif current := rehearsal.current():
-            current.launches.append((self, leading))
+            direct(x, y, z, current_stream(self._index), *self._prefix, *leading, *self._trailing)
+        elif listing := current_listing():
+            listing.launches.append((self, leading))
         elif self._index < 0:
             import numpy
 
@@ -112,19 +112,19 @@ class Launch:
             with torch.cuda.device(self._index):
                 self._bind(self.kernel[self.grid](*leading, **self.arguments))
 
-    def by_address(self, leading: tuple[Any, ...]) -> tuple[Any, tuple[Any, ...], tuple[Any, ...]]:
-        """After a call with these: `function(*grid, stream, *before, *leading, *after)` repeats it, and takes addresses
-        for tensors. The function is None where calls go through Triton's dispatch."""
+    def by_address(self) -> tuple[Any, tuple[Any, ...], tuple[Any, ...]]:
+        """After a call: `function(*grid, stream, *before, *leading, *after)` repeats it, and takes addresses for
+        tensors. The function is None where calls go through Triton's dispatch."""
         return self._direct, self._prefix, self._trailing
 
     def _variant(self, leading: tuple[Any, ...]) -> tuple[Any, ...]:
         """Equal for launches that share a compiled kernel."""
-        kinds = tuple(getattr(argument, "dtype", type(argument)) for argument in leading)
+        kinds = tuple(map(_kind, leading))
         fixed = tuple(item for item in self.arguments.items() if item[0] not in self.kernel.do_not_specialize)
         return self.kernel, self._index, kinds, fixed
 
     def compile_ahead(self, leading: tuple[Any, ...]) -> None:
-        """Start compiling on another thread for a call like this one, whose tensors may be on the meta device.
+        """Start compiling on another thread for a call like this one, with dtypes in place of its tensors.
 
         A failure is dropped here: the real call compiles again, and raises it.
         """
@@ -144,7 +144,7 @@ class Launch:
         """Keep the shortest way into the compiled kernel. Where none is known, calls keep using Triton's dispatch."""
         run = getattr(compiled, "run", None)
         release = tuple(map(int, triton_release().split(".")))
-        if run is None or _current_stream is None or release > (3, 9):
+        if run is None or current_stream is None or release > (3, 9):
             return
         no_hooks = (compiled.packed_metadata, None, None, None)
         if (

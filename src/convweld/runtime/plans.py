@@ -5,15 +5,12 @@ from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
-import torch
 from torch import Tensor
 
 from convweld.runtime import settings
+from convweld.runtime.torch_compat import TensorGuards
 
 Plan = TypeVar("Plan")
-
-# Dynamo's check of many tensors' types, devices, dtypes, shapes and strides, in one call.
-_TensorGuards = getattr(torch._C._dynamo.guards, "TensorGuards", None)
 
 
 class CacheInfo(NamedTuple):
@@ -66,10 +63,10 @@ class PlanCache:
 
     def remember(self, hint: Hashable, tensors: Sequence[Tensor], plan: Any) -> None:
         """The hint holds all that the plan depends on, the tensors aside."""
-        if _TensorGuards is not None:
+        if TensorGuards is not None:
             if len(self._shortcuts) >= self._capacity:
                 self._shortcuts.clear()
-            guards = _TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+            guards = TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
             self._shortcuts[hint, settings.fingerprint()] = guards.check, plan
 
     def plans(self) -> list[Any]:

@@ -26,6 +26,10 @@ def _no_reasons(problem: Any) -> list[str]:
     return []
 
 
+def _always(problem: Any) -> bool:
+    return True
+
+
 @dataclass(frozen=True)
 class Deferred:
     """A builder named "module:function" and imported at first use, so that convweld imports without Triton."""
@@ -48,12 +52,14 @@ class Kernel:
     layouts: tuple[str, ...] | None = None
     refuses: Callable[[Any], list[str]] = _no_reasons  # why it cannot serve a problem
     yields: Callable[[Any], list[str]] = _no_reasons  # why the automatic choice should prefer the vendor
+    covers: Callable[[Any], bool] = _always  # whether the problem is of its kind at all
+    priority: int = 0  # among one back end's kernels for a pass, the highest that is willing runs
 
-    def refusals(self, problem: Problem, *, named: bool) -> list[str]:
+    def refusals(self, problem: Problem, *, requested: bool) -> list[str]:
         reasons = []
         if self.backend == "triton":
-            reasons += triton_refusals(problem.device, named=named)
-        elif self.backend == "vendor" and not named:
+            reasons += triton_refusals(problem.device, requested=requested)
+        elif self.backend == "vendor" and not requested:
             if settings.vendor_disabled(self.op):
                 reasons.append("CONVWELD_DISABLE_VENDOR turns it off")
             if not problem.device.is_gpu:
@@ -86,28 +92,45 @@ class Registry:
         for old in self.kernels:
             if old.build == new.build and old.backend != new.backend:
                 raise ValueError(f"{new.name}: one function is registered as {old.backend} and as {new.backend}")
-            same_pass = (old.op, old.stage, old.backend) == (new.op, new.stage, new.backend)
+            same_pass = all(getattr(old, key) == getattr(new, key) for key in ("op", "stage", "backend", "priority"))
             if same_pass and _overlap(old.dtypes, new.dtypes) and _overlap(old.layouts, new.layouts):
                 raise ValueError(f"{new.name}: {old.name} already serves {new.op} {new.stage} on {new.backend}")
         self.kernels.append(new)
+        self.kernels.sort(key=lambda kernel: -kernel.priority)
 
-    def choose(self, op: str, stage: str, problem: Problem, named: str | None, *, strict: bool) -> tuple[Kernel, str]:
-        """The kernel for a pass, and why earlier back ends were passed over.
-
-        A named back end that cannot serve raises if `strict`, and else leaves the choice to the rules.
-        """
+    def _survey(
+        self, op: str, stage: str, problem: Problem, requested_backend: str | None
+    ) -> tuple[dict[str, Kernel], dict[str, list[str]]]:
+        """By back end: its first willing kernel, and why it has none."""
         willing: dict[str, Kernel] = {}
         reasons = {backend: [f"no {op} {stage} kernel"] for backend in BACKENDS}
         for kernel in self.kernels:
-            if (kernel.op, kernel.stage) == (op, stage) and kernel.backend not in willing:
-                reasons[kernel.backend] = kernel.refusals(problem, named=kernel.backend == named)
+            if (kernel.op, kernel.stage) == (op, stage) and kernel.backend not in willing and kernel.covers(problem):
+                reasons[kernel.backend] = kernel.refusals(problem, requested=kernel.backend == requested_backend)
                 if not reasons[kernel.backend]:
                     willing[kernel.backend] = kernel
-        if named in willing:
-            return willing[named], ""
-        if not willing or (named and strict):
+        return willing, reasons
+
+    def why_not_triton(self, op: str, stage: str, problem: Problem, requested_backend: str | None) -> str | None:
+        """None if one of our kernels may serve. It does not ask if the vendor is faster, so sizes may be symbols."""
+        willing, reasons = self._survey(op, stage, problem, requested_backend)
+        if requested_backend != "triton" and requested_backend in willing:
+            return ""
+        return None if "triton" in willing else "; ".join(reasons["triton"])
+
+    def choose(
+        self, op: str, stage: str, problem: Problem, requested_backend: str | None, *, strict: bool
+    ) -> tuple[Kernel, str]:
+        """The kernel for a pass, and why earlier back ends were passed over.
+
+        A requested back end that cannot serve raises if `strict`, and else leaves the choice to the rules.
+        """
+        willing, reasons = self._survey(op, stage, problem, requested_backend)
+        if requested_backend in willing:
+            return willing[requested_backend], ""
+        if not willing or (requested_backend and strict):
             listed = "".join(f"\n  {name}: {'; '.join(found) or 'can serve it'}" for name, found in reasons.items())
-            subject = f"the {named} back end cannot" if named else "no back end can"
+            subject = f"the {requested_backend} back end cannot" if requested_backend else "no back end can"
             raise BackendError(f"{subject} run {op} {stage}:{listed}")
         if "triton" in willing and "vendor" in willing:
             reasons["triton"] = willing["triton"].yields(problem)
@@ -116,9 +139,9 @@ class Registry:
         absent = f"no {op} {stage} kernel"
         return willing[chosen], "; ".join(dict.fromkeys(reason for reason in passed_over if reason != absent))
 
-    def plan(self, op: str, stage: str, problem: Problem, named: str | None, *, strict: bool) -> Stage:
+    def plan(self, op: str, stage: str, problem: Problem, requested_backend: str | None, *, strict: bool) -> Stage:
         """Choose a kernel and build it for the problem. Nothing is compiled or launched yet."""
-        kernel, reason = self.choose(op, stage, problem, named, strict=strict)
+        kernel, reason = self.choose(op, stage, problem, requested_backend, strict=strict)
         run = kernel.build(problem)
         direction = "forward" if stage == "forward" else "backward"
         return Stage(run, Call(op, direction, kernel.backend, getattr(run, "kernel", kernel.name), reason))

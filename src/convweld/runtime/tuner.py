@@ -10,11 +10,12 @@ from torch import Tensor
 
 from convweld.runtime import clock, tuned
 from convweld.runtime.device import Device
-from convweld.runtime.rehearsal import listing
+from convweld.runtime.memory import form_of
+from convweld.runtime.steps import Plan
 
 _LEAST_GAIN = 0.97  # a smaller one may be noise
 _REPEATS = 10
-Run = Callable[..., Sequence[Tensor | None]]
+Run = Callable[..., Any]
 
 
 class Trial(NamedTuple):
@@ -24,7 +25,7 @@ class Trial(NamedTuple):
     device: Device
     operands: Callable[[torch.device], Sequence[Tensor | None]]  # the same values each time; a run may overwrite them
     candidates: Sequence[Any]  # named tuples of integers. The first is the rules' choice, and gives the right answer
-    build: Callable[[Any], Run]
+    build: Callable[[Any], Plan]
     comparable: Run  # a run's results, in a form that does not depend on the candidate
     rounding: float  # the relative error that a right candidate stays within
     vendor: Run | None = None
@@ -36,14 +37,16 @@ def compile_ahead(trial: Trial) -> None:
         return
     operands = trial.operands(torch.device("meta"))
     for candidate in trial.candidates:
-        with listing(trial.device) as rehearsal, contextlib.suppress(Exception):  # `search` meets the failure again
-            trial.build(candidate)(*operands)
-        for launch, leading in rehearsal.launches:
-            launch.compile_ahead(leading)
+        with contextlib.suppress(Exception):  # `search` meets the failure again
+            plan = trial.build(candidate)
+            given = zip(plan.reads, operands, strict=False)
+            for launch, leading in plan.launches({role: form_of(each) for role, each in given if each is not None}):
+                launch.compile_ahead(leading)
 
 
 def _results(trial: Trial, run: Run, place: torch.device) -> list[Tensor]:
-    outputs = [output for output in run(*trial.operands(place)) if output is not None]
+    written = run(*trial.operands(place))
+    outputs = [written] if isinstance(written, Tensor) else [output for output in written if output is not None]
     results = [result.clone() for result in trial.comparable(*outputs) if result is not None]
     # The next run gets the same memory, where a right answer would hide an element that it does not write.
     for output in outputs:

@@ -3,10 +3,10 @@
 import torch
 import torch.nn.functional as F
 
-from convweld.ops.conv.passes import plan_passes
 from convweld.ops.conv.problem import ConvProblem
 from convweld.runtime.device import describe
 from tests.support.checks import DEVICE, assert_conforms, assert_repeats
+from tests.support.passes import plan_passes
 from tests.support.training import feature_map
 
 

@@ -6,12 +6,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from convweld.ops.batch_norm.problem import Activation
-from convweld.ops.batch_norm.reference import through_mask
 from convweld.ops.conv.configs import streams
-from convweld.ops.conv.passes import plan_passes
 from tests.ops.conv.support import check, problem_of
 from tests.support.checks import DEVICE, FLOATS
+from tests.support.passes import plan_passes
 from tests.support.targets import DEVICES
 from tests.support.training import feature_map
 
@@ -64,8 +62,10 @@ def test_the_data_gradient_applies_a_mask(shape, dtype):
     x, dy = (feature_map(*sizes, dtype=dtype) for sizes in (problem.input, problem.output))
     w = passes.prepare(x, torch.randn(problem.weight, device=DEVICE))[1]
     mask = torch.randint(256, (batch * height * width, -(-channels // 32) * 4), dtype=torch.uint8, device=DEVICE)
-    expected = through_mask(passes.data_gradient.run(dy, w, x), mask, Activation("relu"))
-    torch.testing.assert_close(passes.data_gradient.run(dy, w, x, mask), expected)
+    bits = mask[:, :, None] >> torch.arange(8, dtype=torch.uint8, device=DEVICE) & 1
+    flat = bits.reshape(batch, height, width, -1)[..., :channels].permute(0, 3, 1, 2).bool()
+    masking = plan_passes(replace(problem, masked=True), "triton").data_gradient
+    torch.testing.assert_close(masking.run(dy, w, x, mask), passes.data_gradient.run(dy, w, x).masked_fill(flat, 0))
 
 
 @pytest.mark.parametrize("overwrites", [True, False])

@@ -7,10 +7,10 @@ from torch.nn import functional
 
 from convweld.ops.conv.problem import ConvProblem
 from convweld.ops.depthwise.api import depthwise_conv1d, depthwise_conv2d
-from convweld.ops.depthwise.passes import plan_passes
 from convweld.runtime import context
 from convweld.runtime.device import describe
 from tests.support.checks import DEVICE, assert_conforms, ran
+from tests.support.passes import plan_passes
 
 LAYOUTS = {"channels_last": torch.channels_last, "nchw": torch.contiguous_format}
 

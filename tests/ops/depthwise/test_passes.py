@@ -1,18 +1,22 @@
 """Depthwise as the convolution of a unit, and the policy that chooses its back end."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from convweld.ops.batch_norm.problem import Activation
 from convweld.ops.conv.problem import ConvProblem
 from convweld.ops.depthwise import configs
-from convweld.ops.depthwise.passes import joins_gradients, plan_gradients, plan_passes
+from convweld.ops.depthwise.passes import before_a_norm
+from convweld.ops.elementwise.activations import Activation
 from convweld.runtime import context
 from convweld.runtime.device import describe
-from convweld.runtime.rehearsal import rehearse
+from convweld.runtime.precompile import planning_for
+from convweld.runtime.registry import registry
 from tests.ops.depthwise.support import evaluate, merged, operands, ours, stock, unit_passes
 from tests.support.checks import DEVICE, assert_conforms, backends
+from tests.support.passes import plan_passes
 from tests.support.targets import DEVICES
 from tests.support.training import feature_map
 
@@ -36,7 +40,7 @@ def test_passes_with_a_float32_weight_and_a_gradient_to_add(backend, taps, multi
     y, _ = passes.forward.run(maps, w)
     dy, onto = torch.randn_like(y), torch.randn_like(maps)
     kept = onto.clone()
-    dx, dw = passes.data_gradient.run(dy, w, onto), passes.weight_gradient.run(maps, dy)
+    dx, dw = passes.data_gradient.run(dy, w, onto), passes.weight_gradient.run(maps, dy)[0]
 
     usual, exact = (evaluate(stock, (x.to(to), weight.to(to)), dy, **geometry) for to in (x.dtype, torch.float64))
     assert_conforms(y, usual[0], exact[0], "y")
@@ -85,9 +89,11 @@ def test_both_gradients_from_one_kernel(shape, stride, padding, before):
     x, geometry = (3 * x).clamp(0, 6), {"stride": (stride, stride), "padding": padding}
     described = (tuple(x.shape), tuple(weight.shape), weight.dtype, weight.stride())
     problem = ConvProblem(describe(x.device), x.dtype, *described, groups=shape[1], **geometry)
-    assert joins_gradients(problem, "triton")
+    joined = replace(before_a_norm(problem), before=Activation(before))
+    plan = registry.plan("depthwise", "gradients", joined, "triton", strict=True).run
+    assert plan.kernel == "sliding_gradients"
     dy, w = feature_map(*problem.output, dtype=x.dtype), plan_passes(problem, "triton").prepare(x, weight)[1]
-    dx, dw = plan_gradients(problem, Activation(before))(x, dy, w)
+    dx, dw = plan(x, dy, w)
     usual, exact = (evaluate(stock, (x.to(to), weight.to(to)), dy, **geometry) for to in (x.dtype, torch.float64))
     passed = (x > 0) & (x < 6) if before == "relu6" else 1
     assert_conforms(dx, usual[1] * passed, exact[1] * passed, "dx")
@@ -99,7 +105,7 @@ def test_moments_come_in_few_parts():
         DEVICES["sm_90"], torch.bfloat16, (4096, 32, 112, 112), (32, 1, 3, 3), torch.float32, (9, 9, 3, 1),
         groups=32, moments=True,
     )  # fmt: skip
-    with rehearse(problem.device):
+    with planning_for(problem.device):
         passes = plan_passes(problem, None)
         tensors = (torch.empty(shape, device="meta") for shape in (problem.input, problem.weight))
         _, moments = passes.forward.run(*passes.prepare(*tensors))
@@ -109,7 +115,7 @@ def test_moments_come_in_few_parts():
 def chosen(arch, axes, backend=None, dtype=torch.float16):
     """What runs forward and backward on a GPU that need not be here."""
     x, weight = (torch.empty(*lead, *[3] * axes, dtype=dtype, device="meta") for lead in ((2, 8), (8, 1)))
-    with rehearse(DEVICES[arch]), context.backend(backend), context.record() as calls:
+    with planning_for(DEVICES[arch]), context.backend(backend), context.record() as calls:
         evaluate(ours, (x, weight), torch.empty(2, 8, *[1] * axes, device="meta"))
     assert [call.direction for call in calls] == ["forward", "backward", "backward"]
     return calls
@@ -151,7 +157,7 @@ def test_the_automatic_choice_here():
 
 
 def test_changing_image_sizes_need_few_compilations():
-    with rehearse(DEVICES["sm_90"]) as rehearsal:
+    with planning_for(DEVICES["sm_90"]) as listing:
         weight = torch.empty(96, 1, 3, 3, dtype=torch.float16, device="meta")
         for index in range(60):
             shape = (1 + index % 4, 96, 50 + 3 * index, 240 - 2 * index)
@@ -159,6 +165,6 @@ def test_changing_image_sizes_need_few_compilations():
             evaluate(ours, (x, weight), x, padding=1)
     variants = {
         (launch.kernel, *(value for name, value in launch.arguments.items() if name.isupper()))
-        for launch, _ in rehearsal.launches
+        for launch, _ in listing.launches
     }
-    assert len(rehearsal.launches) == 240 and len(variants) <= 5
+    assert len(listing.launches) == 240 and len(variants) <= 5

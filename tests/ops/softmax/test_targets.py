@@ -5,7 +5,7 @@ import torch
 
 import convweld as cw
 from convweld.ops.softmax import api
-from convweld.runtime.rehearsal import rehearse
+from convweld.runtime.precompile import planning_for
 from tests.support.targets import DEVICES, assert_compiles
 
 
@@ -45,23 +45,23 @@ def test_compiles(arch):
     ],
 )
 def test_rules(arch, op, shape, dim, kernel, launches):
-    with rehearse(DEVICES[arch]) as rehearsal, cw.record() as calls:
+    with planning_for(DEVICES[arch]) as listing, cw.record() as calls:
         call(op, shape, dim)
     assert [found.kernel for found in calls] == [kernel]
-    assert len(rehearsal.launches) == launches
+    assert len(listing.launches) == launches
 
 
 def test_a_small_matrix_takes_the_launch_with_few_arguments():
-    with rehearse(DEVICES["sm_90"]) as rehearsal:
+    with planning_for(DEVICES["sm_90"]) as listing:
         for shape in ((2, 32, 64), (1, 1000), (32768, 1024)):
             call("softmax", shape, -1)
-    assert [launch.kernel.__name__ for launch, _ in rehearsal.launches] == [*["softmax_matrix"] * 2, "softmax_rows"]
+    assert [launch.kernel.__name__ for launch, _ in listing.launches] == [*["softmax_matrix"] * 2, "softmax_rows"]
 
 
 @pytest.mark.parametrize("lengths", [range(100, 300), range(50000, 50200)])
 def test_many_lengths_share_a_few_compilations(lengths):
-    with rehearse(DEVICES["sm_90"]) as rehearsal:
+    with planning_for(DEVICES["sm_90"]) as listing:
         for length in lengths:
             call("softmax", (1000 + length % 77, length), 1)
-    assert len(rehearsal.launches) == 200
-    assert len({launch.arguments["F"] for launch, _ in rehearsal.launches}) <= 10  # five buckets, peeled or not
+    assert len(listing.launches) == 200
+    assert len({launch.arguments["F"] for launch, _ in listing.launches}) <= 10  # five buckets, peeled or not

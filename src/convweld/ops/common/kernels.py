@@ -114,3 +114,24 @@ def store_moments(
     tl.store(at, tl.zeros_like(mean) + count, mask=inside)
     tl.store(at + channels, mean, mask=inside)
     tl.store(at + 2 * channels, m2, mask=inside)
+
+
+@triton.jit
+def first_channel(channels: tl.tensor, BLOCK_CHANNELS: tl.constexpr) -> tl.tensor:
+    return tl.program_id(0) % tl.cdiv(channels, BLOCK_CHANNELS) * BLOCK_CHANNELS
+
+
+@triton.jit
+def program_tile(channels: tl.tensor, BLOCK_CHANNELS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """This program's row part and its [1, BLOCK_CHANNELS] channels. Neighbours share rows, and so cache lines."""
+    channel = first_channel(channels, BLOCK_CHANNELS) + tl.arange(0, BLOCK_CHANNELS)[None, :]
+    return tl.program_id(0) // tl.cdiv(channels, BLOCK_CHANNELS), channel
+
+
+@triton.jit
+def pitch_of(channels: tl.tensor, OUT_PITCH: tl.constexpr) -> tl.tensor:
+    """Elements between a destination's pixels. OUT_PITCH is 0 for a whole map, and else the wider map's channels."""
+    if OUT_PITCH:
+        return tl.full((), OUT_PITCH, tl.int32)
+    else:
+        return channels

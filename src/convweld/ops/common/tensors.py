@@ -2,6 +2,10 @@
 
 import torch
 from torch import Tensor
+from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
+
+from convweld.runtime.torch_compat import is_batched
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 CHANNELS_LAST = torch.channels_last
@@ -18,9 +22,19 @@ def is_plain(tensor: object) -> bool:
     return type(tensor) in _PLAIN
 
 
+def is_traced(tensor: object) -> bool:
+    """Whether this stands for a plain tensor while a compiler traces."""
+    return type(tensor) in (FakeTensor, FunctionalTensor)
+
+
 def is_transformed() -> bool:
     """Whether torch.func, forward-mode differentiation or torch.jit.trace needs to see standard operators."""
     return _functorch_level() is not None or _forward_ad._current_level >= 0 or torch._C._is_tracing()
+
+
+def has_no_memory(gradient: Tensor) -> bool:
+    """Whether a gradient is a subclass, or one of many that vmap sends at once. Only standard operators take it."""
+    return not is_plain(gradient) or is_transformed() or is_batched(gradient)
 
 
 def is_transformed_while_compiling() -> bool:

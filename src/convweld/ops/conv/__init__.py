@@ -1,1 +1,1 @@
-"""Dense convolution inside a unit."""
+"""Dense and grouped convolution before a norm."""

@@ -35,6 +35,8 @@ def key(problem: ConvProblem, stage: str) -> tuned.Key:
 
 
 def tile(problem: ConvProblem, stage: str) -> configs.Tile:
+    if problem.paired:
+        return configs.streamed_tile(problem, stage, paired=True)
     if (chosen := tuned.choice(key(problem, stage))) is None:
         return configs.usual_tile(problem, stage)
     # A plan with no `streamed` among its settings was tuned for the general kernel.

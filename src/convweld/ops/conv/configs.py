@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 import torch
 
-from convweld.ops.batch_norm.problem import Tail
 from convweld.ops.common.sizes import ceil_div, fitting_block, power_of_two
 from convweld.ops.conv.geometry import geometry, is_pointwise
 from convweld.ops.conv.problem import ConvProblem, is_stem, keeps_mask
+from convweld.ops.norm.problem import Tail
 from convweld.runtime.device import Device
 
 INDEX_LIMIT = 2**31 - 2**22  # pixel numbers are 32-bit, and loops step a little past the last

@@ -2,12 +2,10 @@
 
 from typing import Any, NamedTuple
 
-import torch.nn.functional as F
-from torch import Tensor
-
 from convweld.ops.common.sizes import alignment, grid_dividers, power_of_two
 from convweld.ops.common.tensors import Pair
 from convweld.ops.conv.problem import STEM_CHANNELS, ConvProblem, is_stem
+from convweld.runtime.memory import Form, map_form
 
 
 class Geometry(NamedTuple):
@@ -43,6 +41,12 @@ def is_pointwise(problem: ConvProblem) -> bool:
     return problem.weight[2:] == problem.stride == (1, 1) and problem.padding == ((0, 0), (0, 0))
 
 
+def skips_pixels(problem: ConvProblem) -> bool:
+    """Whether the data gradient leaves some of `onto` untouched. A strided 1×1 reaches only the first phase."""
+    unpadded_point = problem.weight[2:] == (1, 1) and problem.padding[0][0] == problem.padding[1][0] == 0
+    return problem.accumulates and problem.overwrites and unpadded_point and problem.stride != (1, 1)
+
+
 def gather_arguments(problem: ConvProblem) -> dict[str, Any]:
     """The arguments shared by the two kernels that gather from x."""
     seen = geometry(problem)
@@ -68,9 +72,9 @@ def gather_arguments(problem: ConvProblem) -> dict[str, Any]:
     }
 
 
-def unpack_stem(problem: ConvProblem, packed: Tensor) -> Tensor:
-    """A stem's input again, with zeros for any pixels that no window reaches."""
-    (top, _), (left, _) = problem.padding
-    _, channels, height, width = problem.input
-    image = packed[:, :channels, top:, left:]
-    return F.pad(image, (0, width - image.shape[3], 0, height - image.shape[2]))
+def packed_forms(problem: ConvProblem) -> tuple[Form, Form]:
+    """A stem's images and filters as our kernels take them."""
+    seen = geometry(problem)
+    images = (problem.input[0], STEM_CHANNELS, seen.height, seen.width)
+    filters = (problem.weight[0], STEM_CHANNELS, seen.taps[0], seen.line_taps)
+    return map_form(images, problem.dtype), map_form(filters, problem.dtype)

@@ -1,68 +1,55 @@
-"""Dense and grouped convolution's kernels in the registry, and the planning of the three passes."""
+"""Dense and grouped convolution's kernels in the registry.
 
-from collections.abc import Callable
+Every back end's plans take the same roles:
+
+    forward(x, w) -> y, moments            with an epilogue: forward(x, w, statistics, …) -> y, mask
+    data_gradient(dy, w, onto, mask) -> dx
+    weight_gradient(x, dy) -> dw
+
+Operands are channels-last and in the problem's dtype. On our kernels, a stem's are packed first.
+"""
+
 from functools import partial
-from typing import Any, NamedTuple
 
-import torch
-from torch import Tensor
-
-from convweld.ops.common.tensors import FLOATS, nhwc
+from convweld.ops.common.tensors import FLOATS
 from convweld.ops.conv import choice, configs, vendor
-from convweld.ops.conv.problem import ConvPasses, ConvProblem, is_stem
-from convweld.ops.grouped import configs as grouped_configs
+from convweld.ops.conv.grouped import configs as grouped_configs
+from convweld.ops.conv.problem import ConvProblem, is_stem
 from convweld.runtime.registry import Deferred, Kernel, registry
 
-PASSES = {"forward": "Forward", "data_gradient": "DataGradient", "weight_gradient": "WeightGradient"}
+OP = "conv"
+STAGES = ("forward", "data_gradient", "weight_gradient")
 
 
-class _Family(NamedTuple):
-    """The registry has one Triton kernel for a pass, so dense and grouped problems share its entry."""
-
-    launches: str  # the module that holds a class for each pass
-    refusals: Callable[[ConvProblem], list[str]]
-    vendor_advantages: Callable[[str, ConvProblem], list[str]]
+def _is_grouped(problem: ConvProblem) -> bool:
+    return problem.groups > 1
 
 
-_DENSE = _Family("convweld.ops.conv.launch", configs.refusals, choice.vendor_advantages)
-_GROUPED = _Family("convweld.ops.grouped.launch", grouped_configs.refusals, grouped_configs.vendor_advantages)
+def _is_dense(problem: ConvProblem) -> bool:
+    return problem.groups == 1
 
 
-def _family(problem: ConvProblem) -> _Family:
-    return _DENSE if problem.groups == 1 else _GROUPED
+for _stage in STAGES:
+    _theirs = getattr(vendor, _stage)
+    for _kernel in (
+        Kernel(
+            OP, _stage, "triton", f"grouped_{_stage}", Deferred(f"convweld.ops.conv.grouped.launch:{_stage}"), FLOATS,
+            refuses=grouped_configs.refusals, yields=grouped_configs.vendor_advantages, covers=_is_grouped, priority=1,
+        ),
+        Kernel(
+            OP, _stage, "triton", f"conv_{_stage}", Deferred(f"convweld.ops.conv.launch:{_stage}"), FLOATS,
+            refuses=configs.refusals, yields=partial(choice.vendor_advantages, _stage), covers=_is_dense,
+        ),
+        Kernel(OP, _stage, "vendor", f"library_{_stage}", _theirs),
+        Kernel(OP, _stage, "reference", f"native_{_stage}", partial(_theirs, native=True)),
+    ):  # fmt: skip
+        registry.register(_kernel)
+for _stage in ("pack_images", "pack_filters"):
+    _ours = Deferred(f"convweld.ops.conv.launch:{_stage}")
+    registry.register(Kernel(OP, _stage, "triton", "conv_pack_stem", _ours, FLOATS, covers=is_stem))
 
 
-def _build(stage: str, problem: ConvProblem) -> Any:
-    return Deferred(f"{_family(problem).launches}:{PASSES[stage]}")(problem)
-
-
-def _refusals(problem: ConvProblem) -> list[str]:
-    return _family(problem).refusals(problem)
-
-
-def _vendor_advantages(stage: str, problem: ConvProblem) -> list[str]:
-    return _family(problem).vendor_advantages(stage, problem)
-
-
-for _stage, _class in PASSES.items():
-    _ours, _theirs = partial(_build, _stage), getattr(vendor, _class)
-    _rules = (_refusals, partial(_vendor_advantages, _stage))
-    registry.register(Kernel("conv", _stage, "triton", f"conv_{_stage}", _ours, FLOATS, None, *_rules))
-    registry.register(Kernel("conv", _stage, "vendor", f"library_{_stage}", _theirs))
-    registry.register(Kernel("conv", _stage, "reference", f"native_{_stage}", vendor.Native(_theirs)))
-
-
-def _prepare(dtype: torch.dtype, x: Tensor | None, weight: Tensor) -> tuple[Any, Tensor]:
-    return None if x is None else nhwc(x, dtype), nhwc(weight, dtype)
-
-
-def takes_epilogue(problem: ConvProblem, named: str | None) -> bool:
-    """Whether the forward pass chosen for this problem is one that can apply a frozen norm."""
-    return registry.choose("conv", "forward", problem, named, strict=False)[0].backend == "triton"
-
-
-def plan_passes(problem: ConvProblem, named: str | None) -> ConvPasses:
-    stages = [registry.plan("conv", stage, problem, named, strict=False) for stage in PASSES]
-    if is_stem(problem) and stages[0].call.backend == "triton":
-        return ConvPasses(Deferred("convweld.ops.conv.launch:PrepareStem")(problem), *stages)
-    return ConvPasses(partial(_prepare, problem.dtype), *stages)
+def packs(problem: ConvProblem, requested_backend: str | None) -> bool:
+    """Whether the operands are packed as a stem's. The vendor never takes one of a stem's passes alone."""
+    dense_stem = is_stem(problem) and _is_dense(problem)
+    return dense_stem and registry.why_not_triton(OP, "forward", problem, requested_backend) is None

@@ -1,20 +1,34 @@
-"""The description of a 2-D convolution inside a unit, and what planning returns for it."""
+"""The description of a convolution that a norm follows."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
 
-from convweld.ops.batch_norm.problem import NormProblem
-from convweld.ops.common.sizes import output_sides
+from convweld.ops.common.sizes import output_sides, same_padding
 from convweld.ops.common.tensors import Pair, Shape
+from convweld.ops.norm.problem import NormProblem
 from convweld.runtime.device import Device
-from convweld.runtime.registry import Stage
 
 STEM_CHANNELS = 4
+
+
+class Window(NamedTuple):
+    """A convolution's settings, one entry an axis."""
+
+    stride: tuple[int, ...]
+    padding: (
+        tuple[int, ...] | str
+    )  # "same" pads no less after than before, at any stride, and gives ceil(size / stride)
+    dilation: tuple[int, ...]
+    groups: int
+
+    def sides(self, size: Any, taps: Any) -> Any:
+        """Each axis's padding as (before, after). Sizes may be symbolic."""
+        if self.padding == "same":
+            return tuple(map(same_padding, size, taps, self.stride, self.dilation))
+        return tuple((0, 0) for _ in size) if self.padding == "valid" else tuple((pad, pad) for pad in self.padding)
 
 
 @dataclass(frozen=True)
@@ -35,7 +49,10 @@ class ConvProblem:
     moments: bool = False  # forward should gather the output's per-channel moments, if it can
     accumulates: bool = False  # the data gradient is added onto a tensor that already holds another
     overwrites: bool = True  # and that tensor is free to overwrite
-    epilogue: NormProblem | None = None  # a norm with known statistics for forward to apply, in `run.normalized`
+    epilogue: NormProblem | None = None  # a norm with known statistics for forward to apply
+    paired: bool = False  # and a shortcut's 1×1 product to add, in the same kernel
+    masked: bool = False  # the data gradient is zero where x's own mask says so
+    pitch: int = 0  # of the map that the pass writes, if that is a channel slice of a wider one
 
     @property
     def layout(self) -> str:
@@ -49,15 +66,6 @@ class ConvProblem:
     @property
     def is_depthwise(self) -> bool:
         return self.groups == self.input[1] > 1
-
-
-class ConvPasses(NamedTuple):
-    """A planned convolution. `x` and `w` below are what `prepare` returned, and the unit keeps them for backward."""
-
-    prepare: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]  # (input, weight), in any dtype and layout -> (x, w)
-    forward: Stage  # run(x, w) -> (y, moments or None); moments as `common.kernels.store_moments` writes them
-    data_gradient: Stage  # run(dy, w, onto) -> dx; `onto` is None unless the problem accumulates
-    weight_gradient: Stage  # run(x, dy) -> dw, with the weight's own dtype and strides
 
 
 def keeps_mask(problem: ConvProblem) -> bool:

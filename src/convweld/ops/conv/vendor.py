@@ -1,8 +1,6 @@
-"""Convolution passes through PyTorch: in cuDNN or MIOpen, or, as the reference, in its native kernels."""
+"""Convolution's plans through PyTorch: in cuDNN or MIOpen, or, as the reference, in its native kernels."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -11,9 +9,11 @@ from torch import Tensor
 from convweld.ops.common.library import native_kernels
 from convweld.ops.common.tensors import empty_nhwc, nhwc
 from convweld.ops.conv.problem import ConvProblem
+from convweld.runtime.memory import Form, map_form
+from convweld.runtime.steps import Plan, Step, delivered
 
 
-class _Pass:
+class _Calls:
     """PyTorch pads evenly, so an uneven padding's surplus, at the bottom and right, is copied in."""
 
     def __init__(self, problem: ConvProblem) -> None:
@@ -30,14 +30,10 @@ class _Pass:
     def _backward(self, dy: Tensor, x: Tensor, w: Tensor, wanted: tuple[bool, bool, bool]) -> tuple[Tensor, ...]:
         return torch.ops.aten.convolution_backward.default(dy, x, w, None, *self._window, wanted)
 
+    def forward(self, x: Tensor, w: Tensor) -> Tensor:
+        return nhwc(torch.convolution(self._padded(x), w, None, *self._window), x.dtype)
 
-class Forward(_Pass):
-    def __call__(self, x: Tensor, w: Tensor) -> tuple[Tensor, None]:
-        return nhwc(torch.convolution(self._padded(x), w, None, *self._window), x.dtype), None
-
-
-class DataGradient(_Pass):
-    def __call__(self, dy: Tensor, w: Tensor, onto: Tensor | None) -> Tensor:
+    def data_gradient(self, dy: Tensor, w: Tensor, onto: Tensor | None) -> Tensor:
         unread = empty_nhwc(self._padded_shape, dy.dtype, dy.device)
         dx = self._backward(dy, unread, w, (True, False, False))[0]
         if any(self._surplus):
@@ -45,20 +41,31 @@ class DataGradient(_Pass):
         dx = nhwc(dx, dy.dtype)
         return dx if onto is None else dx.add_(onto)
 
-
-class WeightGradient(_Pass):
-    def __call__(self, x: Tensor, dy: Tensor) -> Tensor:
-        problem = self._problem
-        found = self._backward(dy, self._padded(x), empty_nhwc(problem.weight, x.dtype, x.device), (False, True, False))
-        dw = torch.empty_strided(problem.weight, problem.weight_strides, dtype=problem.weight_dtype, device=x.device)
-        return dw.copy_(found[1])
+    def weight_gradient(self, x: Tensor, dy: Tensor, dw: Tensor) -> None:
+        unread = empty_nhwc(self._problem.weight, x.dtype, x.device)
+        dw.copy_(self._backward(dy, self._padded(x), unread, (False, True, False))[1])
 
 
-@dataclass(frozen=True)
-class Native:
-    """Builds a pass that runs with the vendor's library turned off."""
+def _call(problem: ConvProblem, stage: str, native: bool) -> tuple[str, Callable[..., Tensor]]:
+    call = getattr(_Calls(problem), stage)
+    return (f"native_{stage}", native_kernels()(call)) if native else (f"library_{stage}", call)
 
-    build: Callable[[ConvProblem], Any]
 
-    def __call__(self, problem: ConvProblem) -> Any:
-        return native_kernels()(self.build(problem))
+def forward(problem: ConvProblem, native: bool = False) -> Plan:
+    name, call = _call(problem, "forward", native)
+    steps = delivered(call, ("x", "w"), "y", copied=bool(problem.pitch))
+    return Plan(
+        name, ("x", "w"), ("y", "moments"), {"y": map_form(problem.output, problem.dtype, problem.pitch)}, steps
+    )
+
+
+def data_gradient(problem: ConvProblem, native: bool = False) -> Plan:
+    (name, call), reads = _call(problem, "data_gradient", native), ("dy", "w", "onto")
+    steps = delivered(call, reads, "dx", copied=bool(problem.pitch))
+    return Plan(name, reads, ("dx",), {"dx": map_form(problem.input, problem.dtype, problem.pitch)}, steps)
+
+
+def weight_gradient(problem: ConvProblem, native: bool = False) -> Plan:
+    name, call = _call(problem, "weight_gradient", native)
+    dw = Form(problem.weight, problem.weight_strides, problem.weight_dtype)
+    return Plan(name, ("x", "dy"), ("dw",), {"dw": dw}, (Step(call, ("x", "dy", "dw")),))

@@ -11,6 +11,7 @@ from convweld.ops.common.tensors import (
     compute_dtype,
     dense,
     is_plain,
+    is_traced,
     is_transformed,
     is_transformed_while_compiling,
 )
@@ -95,6 +96,15 @@ def _as_2d(axes: int, x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
 def _like_input(axes: int, y: Tensor, x: Tensor) -> Tensor:
     y = y if axes == 2 else y.squeeze(2)
     return y if x.dim() == axes + 2 else y.squeeze(0)
+
+
+def in_compiled_graph(x: Tensor, weight: Tensor, bias: Tensor | None, *arguments: Any) -> Tensor:
+    """For a graph that Dynamo has captured, and that a compiler may trace again on tensors that hold no data."""
+    axes = weight.dim() - 2
+    if not (is_traced(x) and x.numel()):
+        return _convolve(axes, x, weight, bias, *arguments)
+    narrowed = x.to(compute_dtype(x.dtype, autocast_dtype(x.device.type)))
+    return _traced(narrowed, weight, bias, checks.geometry(axes, *arguments))
 
 
 def _standard(x: Tensor, weight: Tensor, bias: Tensor | None, found: Geometry) -> Tensor:

@@ -6,14 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from convweld.ops.common.tensors import dense, is_plain, is_transformed
+from convweld.ops.common.tensors import dense, has_no_memory
 from convweld.ops.depthwise import reference
 from convweld.ops.depthwise.passes import OP, Passes
 from convweld.runtime.context import Call, Context, state
 
 Gradients = tuple[Tensor | None, Tensor | None, Tensor | None]
-
-_is_batched = torch._C._functorch.is_legacy_batchedtensor
 
 
 def run_forward(passes: Passes, x: Tensor, w: Tensor, bias: Tensor | None, context: Context) -> Tensor:
@@ -51,7 +49,7 @@ class Depthwise(torch.autograd.Function):
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         x, weight = ctx.saved_tensors
         problem, needed = ctx.passes.problem, ctx.needs_input_grad
-        if torch.is_grad_enabled() or not is_plain(dy) or is_transformed() or _is_batched(dy):
+        if torch.is_grad_enabled() or has_no_memory(dy):
             ctx.context.note(Call(OP, "backward", "reference", "native", "the gradient needs standard operators"))
             return *reference.gradients(problem, x, weight, dy, needed), None
         # Saved-tensor hooks may hand back other strides or another alignment than they were given.

@@ -128,7 +128,7 @@ def plan_call(
     found: Geometry,
     autocast: torch.dtype | None,
     channels_last: bool | None,
-    named: str | None,
+    requested_backend: str | None,
 ) -> passes.Passes:
     """Check a call with a batch that is not empty, and plan it in 2-D. `channels_last` None asks for PyTorch's rule."""
     check(x, weight, bias, found, autocast)
@@ -154,4 +154,4 @@ def plan_call(
         weight_strides=gradient_strides(weight_shape, weight_strides),
         bias_dtype=None if bias is None else bias[2],
     )
-    return passes.plan(problem, named, strict=True)
+    return passes.plan(problem, requested_backend, strict=True)

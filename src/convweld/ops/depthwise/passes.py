@@ -1,14 +1,24 @@
-"""The registered depthwise kernels, and the choice of passes for a problem."""
+"""The depthwise kernels in the registry, and the choice of passes for a problem.
 
+Every back end's plans take the same roles:
+
+    forward(x, w, bias) -> y, moments
+    data_gradient(dy, w, onto) -> dx
+    weight_gradient(x, dy) -> dw, db
+    bias_gradient(dy) -> db
+    gradients(x, dy, w) -> dx, dw            ours alone, where one kernel makes both
+"""
+
+from functools import partial
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from convweld.ops.batch_norm.problem import Activation
-from convweld.ops.common.tensors import FLOATS, nhwc
-from convweld.ops.conv.problem import ConvPasses, ConvProblem
-from convweld.ops.depthwise import configs, reference, vendor
+from convweld.ops.common.tensors import FLOATS
+from convweld.ops.conv.problem import ConvProblem
+from convweld.ops.depthwise import configs, vendor
 from convweld.ops.depthwise.problem import DepthwiseProblem
+from convweld.runtime.memory import allocate
 from convweld.runtime.registry import Deferred, Kernel, Stage, registry
 
 OP = "depthwise"
@@ -19,15 +29,28 @@ def _yields(problem: DepthwiseProblem) -> list[str]:
     return ["the Triton depthwise kernels have not been measured on ROCm"] if problem.device.kind == "hip" else []
 
 
+def _is_of(family: str, problem: DepthwiseProblem) -> bool:
+    return configs.family(problem) == family
+
+
+def _register(family: str, stage: str, **rules: Any) -> None:
+    build = Deferred(f"convweld.ops.depthwise.launch.{family}:{stage}")
+    registry.register(Kernel(OP, stage, "triton", family, build, FLOATS, yields=_yields, **rules))
+
+
 for _stage in _STAGES:
-    _build = Deferred(f"convweld.ops.depthwise.launch:{_stage}")
-    registry.register(Kernel(OP, _stage, "triton", "depthwise", _build, dtypes=FLOATS, yields=_yields))
-    registry.register(Kernel(OP, _stage, "vendor", "library", getattr(vendor, _stage)))
-    registry.register(Kernel(OP, _stage, "reference", "native", getattr(reference, _stage)))
+    _theirs = getattr(vendor, _stage)
+    _register("general", _stage)
+    registry.register(Kernel(OP, _stage, "vendor", "library", _theirs))
+    registry.register(Kernel(OP, _stage, "reference", "native", partial(_theirs, native=True)))
+for _stage in _STAGES[:3]:
+    _register("banded", _stage, covers=partial(_is_of, "banded"), priority=1)
+    _register("sliding", _stage, covers=partial(_is_of, "sliding"), priority=2)
+_register("sliding", "gradients", covers=configs.joins_gradients)
 
 
 class Passes(NamedTuple):
-    """A planned problem. `launch` gives each stage's signature. The back ends refuse all stages alike, or none."""
+    """A planned problem. The back ends refuse all stages alike, or none."""
 
     problem: DepthwiseProblem
     forward: Stage
@@ -36,21 +59,25 @@ class Passes(NamedTuple):
     bias_gradient: Stage | None
 
     def pack(self, weight: Tensor) -> Tensor:
-        """The weight as the passes take it. Ours want its filters innermost, and get that in the copy that casts it."""
-        filters, _, _, columns = shape = self.problem.weight
+        """The weight as the passes take it, from the one copy that casts it."""
         if self.forward.call.backend != "triton":
             return weight.to(self.problem.dtype)
-        strides = (1, filters, columns * filters, filters)
-        return weight.new_empty_strided(shape, strides, dtype=self.problem.dtype).copy_(weight)
+        return allocate(self.problem.packed_weight, weight.device).copy_(weight)
 
 
-def plan(problem: DepthwiseProblem, named: str | None, *, strict: bool) -> Passes:
-    forward, data, weight = (registry.plan(OP, stage, problem, named, strict=strict) for stage in _STAGES[:3])
-    bias = None if problem.bias_dtype is None else registry.plan(OP, "bias_gradient", problem, named, strict=strict)
+def plan(problem: DepthwiseProblem, requested_backend: str | None, *, strict: bool) -> Passes:
+    forward, data, weight = (
+        registry.plan(OP, stage, problem, requested_backend, strict=strict) for stage in _STAGES[:3]
+    )
+    bias = (
+        None
+        if problem.bias_dtype is None
+        else registry.plan(OP, "bias_gradient", problem, requested_backend, strict=strict)
+    )
     return Passes(problem, forward, data, weight, bias)
 
 
-def in_unit(problem: ConvProblem) -> DepthwiseProblem:
+def before_a_norm(problem: ConvProblem) -> DepthwiseProblem:
     return DepthwiseProblem(
         device=problem.device,
         dtype=problem.dtype,
@@ -64,34 +91,5 @@ def in_unit(problem: ConvProblem) -> DepthwiseProblem:
         weight_strides=problem.weight_strides,
         moments=problem.moments,
         accumulates=problem.accumulates,
+        pitch=problem.pitch,
     )
-
-
-def plan_passes(problem: ConvProblem, named: str | None) -> ConvPasses:
-    """Depthwise as the convolution of a unit."""
-    passes = plan(in_unit(problem), named, strict=False)
-    gradients = passes.weight_gradient.run
-
-    def prepare(x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
-        return nhwc(x, problem.dtype), passes.pack(weight)
-
-    def weight_gradient(x: Tensor, dy: Tensor) -> Tensor:
-        return gradients(x, dy)[0]
-
-    return ConvPasses(
-        prepare, passes.forward, passes.data_gradient, Stage(weight_gradient, passes.weight_gradient.call)
-    )
-
-
-def joins_gradients(problem: ConvProblem, named: str | None) -> bool:
-    """Whether one kernel makes both gradients of this convolution of a unit."""
-    if not problem.is_depthwise or not configs.joins_gradients(depthwise := in_unit(problem)):
-        return False
-    return registry.choose(OP, "data_gradient", depthwise, named, strict=False)[0].backend == "triton"
-
-
-def plan_gradients(problem: ConvProblem, before: Activation) -> Any:
-    """run(x, dy, w) -> (dx, dw), with dx taken back through the activation that made x."""
-    from convweld.ops.depthwise.launch.sliding import Gradients  # it imports Triton
-
-    return Gradients(in_unit(problem), before)

@@ -7,7 +7,9 @@ import torch
 
 from convweld.ops.common.sizes import output_sides
 from convweld.ops.common.tensors import Pair, Shape
+from convweld.ops.elementwise.activations import Activation
 from convweld.runtime.device import Device
+from convweld.runtime.memory import Form, map_form, table_form
 
 Padding = tuple[Pair, Pair]  # (top, bottom), (left, right)
 
@@ -76,6 +78,8 @@ class DepthwiseProblem:
     bias_dtype: torch.dtype | None = None  # of the bias's gradient; None without a bias
     moments: bool = False  # forward should gather the output's per-channel moments, if it can
     accumulates: bool = False  # the data gradient is added onto a tensor that already holds another
+    before: Activation = Activation()  # noqa: RUF009 (the activation that made x, if dx is to go back through it)
+    pitch: int = 0  # of the map that the pass writes, if that is a channel slice of a wider channels-last one
 
     @property
     def channels_last(self) -> bool:
@@ -92,6 +96,20 @@ class DepthwiseProblem:
     @property
     def taps(self) -> int:
         return self.weight[2] * self.weight[3]
+
+    def written(self, shape: Shape) -> Form:
+        """The form of the map that a pass writes."""
+        return map_form(shape, self.dtype, self.pitch) if self.channels_last else table_form(*shape, dtype=self.dtype)
+
+    @property
+    def packed_weight(self) -> Form:
+        """Our kernels want the filters innermost."""
+        filters, _, _, columns = self.weight
+        return Form(self.weight, (1, filters, columns * filters, filters), self.dtype)
+
+    @property
+    def weight_gradient(self) -> Form:
+        return Form(self.weight, self.weight_strides, self.weight_dtype)
 
     @cached_property
     def output(self) -> Shape:

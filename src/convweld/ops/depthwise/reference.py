@@ -1,13 +1,12 @@
-"""The specification in standard operators, and the passes that run it on PyTorch's own kernels."""
+"""The specification in standard operators."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from convweld.ops.common.library import native_kernels
 from convweld.ops.depthwise import vendor
 from convweld.ops.depthwise.problem import DepthwiseProblem
 
@@ -30,27 +29,3 @@ def gradients(
     dx, dw, _ = torch.ops.aten.convolution_backward(dy, padded, weight.to(problem.dtype), None, *geometry, mask)
     dx = vendor.crop(problem, dx, even) if needed[0] else None
     return dx, dw if needed[1] else None, dy.sum((0, 2, 3)) if needed[2] else None
-
-
-def _without_library(problem: DepthwiseProblem, run: Callable[..., Any]) -> Callable[..., Any]:
-    def native(*tensors: Tensor | None) -> Any:
-        with native_kernels():
-            return run(*tensors)
-
-    return native if problem.device.is_gpu else run
-
-
-def forward(problem: DepthwiseProblem) -> Callable[..., Any]:
-    return _without_library(problem, vendor.forward(problem))
-
-
-def data_gradient(problem: DepthwiseProblem) -> Callable[..., Any]:
-    return _without_library(problem, vendor.data_gradient(problem))
-
-
-def weight_gradient(problem: DepthwiseProblem) -> Callable[..., Any]:
-    return _without_library(problem, vendor.weight_gradient(problem))
-
-
-def bias_gradient(problem: DepthwiseProblem) -> Callable[..., Any]:
-    return _without_library(problem, vendor.bias_gradient(problem))

@@ -7,12 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from convweld.ops.batch_norm.problem import Activation
 from convweld.ops.common.scratch import Scratch, rounding, with_merged_moments
 from convweld.ops.depthwise import choice, configs
 from convweld.ops.depthwise.launch import sliding
 from convweld.ops.depthwise.problem import DepthwiseProblem
-from convweld.runtime.tuner import Run, Trial
+from convweld.runtime.tuner import Trial
 
 
 def _operands(problem: DepthwiseProblem, stage: str, device: torch.device) -> Sequence[Tensor | None]:
@@ -26,15 +25,6 @@ def _operands(problem: DepthwiseProblem, stage: str, device: torch.device) -> Se
         return scratch.map(problem.output, dtype), w, scratch.map(problem.input, dtype) if problem.accumulates else None
     bias = None if problem.bias_dtype is None else scratch.table(filters, dtype=dtype)
     return scratch.map(problem.input, dtype, mean=0.5), w, bias
-
-
-def _build(problem: DepthwiseProblem, stage: str, strip: configs.StripChoice) -> Run:
-    if stage == "gradients":
-        return sliding.Gradients(problem, Activation(), strip)
-    if stage == "data_gradient":
-        run = sliding.DataGradient(problem, strip)
-        return lambda *operands: [run(*operands)]
-    return (sliding.Forward if stage == "forward" else sliding.WeightGradient)(problem, strip)
 
 
 def _as_they_are(*results: Any) -> Any:
@@ -51,7 +41,7 @@ def trials(problem: DepthwiseProblem, stages: Sequence[str]) -> list[Trial]:
                 problem.device,
                 partial(_operands, problem, stage),
                 configs.strip_candidates(configs.choose_strip(problem, filtering, stage)),
-                partial(_build, problem, stage),
+                partial(getattr(sliding, stage), problem),
                 with_merged_moments if stage == "forward" else _as_they_are,
                 rounding(problem.dtype),
             )

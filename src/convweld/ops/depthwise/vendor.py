@@ -1,4 +1,4 @@
-"""The passes through PyTorch's convolution, which reaches cuDNN or MIOpen. Signatures are those of `launch`."""
+"""Plans through PyTorch's convolution: in cuDNN or MIOpen, or, as the reference, in its native kernels."""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,7 +7,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from convweld.ops.common.library import native_kernels
+from convweld.ops.common.tensors import dense
 from convweld.ops.depthwise.problem import DepthwiseProblem
+from convweld.runtime.memory import Form
+from convweld.runtime.steps import Plan, delivered
 
 
 def pad_uneven(x: Tensor, padding: Any) -> tuple[Tensor, list[int]]:
@@ -28,43 +32,53 @@ def crop(problem: DepthwiseProblem, padded: Tensor, even: list[int]) -> Tensor:
     return padded.narrow(2, top, problem.input[2]).narrow(3, left, problem.input[3])
 
 
-def forward(problem: DepthwiseProblem) -> Callable[..., Any]:
-    def run(x: Tensor, w: Tensor, bias: Tensor | None = None) -> tuple[Tensor, None]:
+def _plan(
+    problem: DepthwiseProblem,
+    native: bool,
+    run: Callable[..., Tensor],
+    reads: tuple[str, ...],
+    writes: tuple[str, ...],
+    form: Form | None = None,
+) -> Plan:
+    """`run` gives the first of `writes`. With a form, it is copied to its destination if the problem has a pitch."""
+    run = native_kernels()(run) if native and problem.device.is_gpu else run
+    steps = delivered(run, reads, writes[0], copied=bool(form and problem.pitch))
+    return Plan("native" if native else "library", reads, writes, {writes[0]: form} if form else {}, steps)
+
+
+def forward(problem: DepthwiseProblem, native: bool = False) -> Plan:
+    def run(x: Tensor, w: Tensor, bias: Tensor | None) -> Tensor:
         x, even = pad_uneven(x, problem.padding)
-        y = torch.convolution(x, w, bias, *geometry(problem, even))
-        return y.contiguous(memory_format=problem.memory_format), None
+        return torch.convolution(x, w, bias, *geometry(problem, even)).contiguous(memory_format=problem.memory_format)
 
-    return run
+    return _plan(problem, native, run, ("x", "w", "bias"), ("y", "moments"), problem.written(problem.output))
 
 
-def data_gradient(problem: DepthwiseProblem) -> Callable[..., Any]:
+def data_gradient(problem: DepthwiseProblem, native: bool = False) -> Plan:
     padded, even = pad_uneven(torch.empty(problem.input, device="meta"), problem.padding)
 
-    def run(dy: Tensor, w: Tensor, onto: Tensor | None = None) -> Tensor:
+    def run(dy: Tensor, w: Tensor, onto: Tensor | None) -> Tensor:
         x = torch.empty(padded.shape, dtype=dy.dtype, device=dy.device, memory_format=problem.memory_format)
         dx = torch.ops.aten.convolution_backward(dy, x, w, None, *geometry(problem, even), (True, False, False))[0]
         dx = crop(problem, dx, even)
         if onto is not None:
-            return onto + dx
+            return dense(onto + dx, dx.dtype, problem.memory_format)
         if dx.shape == padded.shape:
             return dx.contiguous(memory_format=problem.memory_format)
         return dx.clone(memory_format=problem.memory_format)
 
-    return run
+    return _plan(problem, native, run, ("dy", "w", "onto"), ("dx",), problem.written(problem.input))
 
 
-def weight_gradient(problem: DepthwiseProblem) -> Callable[..., Any]:
-    def run(x: Tensor, dy: Tensor) -> tuple[Tensor, None]:
+def weight_gradient(problem: DepthwiseProblem, native: bool = False) -> Plan:
+    def run(x: Tensor, dy: Tensor) -> Tensor:
         x, even = pad_uneven(x, problem.padding)
         w = x.new_empty(problem.weight)
         dw = torch.ops.aten.convolution_backward(dy, x, w, None, *geometry(problem, even), (False, True, False))[1]
-        return dw.new_empty_strided(problem.weight, problem.weight_strides, dtype=problem.weight_dtype).copy_(dw), None
+        return dw.new_empty_strided(problem.weight, problem.weight_strides, dtype=problem.weight_dtype).copy_(dw)
 
-    return run
+    return _plan(problem, native, run, ("x", "dy"), ("dw", "db"))
 
 
-def bias_gradient(problem: DepthwiseProblem) -> Callable[..., Any]:
-    def run(dy: Tensor) -> Tensor:
-        return dy.sum((0, 2, 3)).to(problem.bias_dtype)
-
-    return run
+def bias_gradient(problem: DepthwiseProblem, native: bool = False) -> Plan:
+    return _plan(problem, native, lambda dy: dy.sum((0, 2, 3)).to(problem.bias_dtype), ("dy",), ("db",))

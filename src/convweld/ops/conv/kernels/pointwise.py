@@ -2,21 +2,17 @@
 
 A program keeps its columns' weights in shared memory, and their per-channel factors in registers, while every
 `parts`-th tile of rows streams through a pipeline STAGES deep. The channel counts, multiples of 8, are known while
-compiling: otherwise addresses would take a third of the instructions.
+compiling: otherwise addresses would take a third of the instructions. So is OUT_PITCH, the elements between a
+destination's pixels.
 """
 
 import triton
 import triton.language as tl
 
-from convweld.ops.batch_norm.kernels.elementwise import (
-    activate,
-    is_flat,
-    load_mask_words,
-    scale_and_shift,
-    store_mask_words,
-    zero_masked,
-)
 from convweld.ops.common.kernels import dot, narrow, narrow_in_pairs, store_moments
+from convweld.ops.elementwise.kernels.activations import activate, is_flat
+from convweld.ops.elementwise.kernels.masks import load_mask_words, store_mask_words, zero_masked
+from convweld.ops.norm.kernels.statistics import scale_and_shift
 from convweld.runtime.launcher import kernel
 
 
@@ -30,7 +26,7 @@ def _share(COLUMNS: tl.constexpr, BLOCK_COLUMNS: tl.constexpr) -> tuple[tl.tenso
 
 @triton.jit
 def _tile(
-    map_ptr: tl.tensor, span: tl.tuple, first: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr
+    map_ptr: tl.tensor, span: tl.tuple, first: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr, PITCH: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """Pointers to BLOCK of a map's WIDTH channels, and which are inside it. `span` is (start, steps from it, rows)."""
     start, step, rows = span
@@ -38,7 +34,7 @@ def _tile(
     inside = step < rows - start
     if tl.constexpr(WIDTH) % BLOCK:
         inside &= lane < WIDTH - first
-    return map_ptr + (start.to(tl.int64) * WIDTH + first) + (step * WIDTH + lane), inside
+    return map_ptr + (start.to(tl.int64) * PITCH + first) + (step * PITCH + lane), inside
 
 
 @triton.jit
@@ -63,7 +59,7 @@ def _weights(
 def _product(x_ptr: tl.tensor, span: tl.tuple, weights: tl.tuple, DEPTH: tl.constexpr) -> tl.tensor:
     total = tl.zeros((span[1].shape[0], weights[0].shape[1]), tl.float32)
     for chunk in tl.static_range(len(weights)):
-        at, inside = _tile(x_ptr, span, chunk * weights[0].shape[0], DEPTH, weights[0].shape[0])
+        at, inside = _tile(x_ptr, span, chunk * weights[0].shape[0], DEPTH, weights[0].shape[0], DEPTH)
         total = dot(tl.load(at, mask=inside, other=0.0), weights[chunk], total, False)
     return total
 
@@ -78,6 +74,7 @@ def pointwise_forward(
     parts: tl.int32,
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
+    OUT_PITCH: tl.constexpr,
     STAGES: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
     BLOCK_COLUMNS: tl.constexpr,
@@ -95,7 +92,7 @@ def pointwise_forward(
     for start in tl.range(part * BLOCK_ROWS, rows, parts * BLOCK_ROWS, num_stages=STAGES):
         span = (tl.cast(start, tl.int32), step, rows)
         y = narrow_in_pairs(_product(x_ptr, span, weights, DEPTH), y_ptr.dtype.element_ty)
-        at, inside = _tile(y_ptr, span, first, COLUMNS, BLOCK_COLUMNS)
+        at, inside = _tile(y_ptr, span, first, COLUMNS, BLOCK_COLUMNS, OUT_PITCH)
         tl.store(at, y, mask=inside)
         if moments_ptr is not None:
             gap = tl.where(step < rows - start, y.to(tl.float32) - origin, 0.0)
@@ -122,6 +119,7 @@ def pointwise_normalized(
     parts: tl.int32,
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
+    OUT_PITCH: tl.constexpr,
     STAGES: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
     BLOCK_COLUMNS: tl.constexpr,
@@ -145,7 +143,7 @@ def pointwise_normalized(
         if shortcut_w_ptr is not None:
             residual = _product(residual_ptr, span, shortcut_weights, DEPTH)
         elif residual_ptr is not None:
-            at, inside = _tile(residual_ptr, span, first, COLUMNS, BLOCK_COLUMNS)
+            at, inside = _tile(residual_ptr, span, first, COLUMNS, BLOCK_COLUMNS, COLUMNS)
             residual = tl.load(at, mask=inside, other=0.0).to(tl.float32)
         value = activate(_product(x_ptr, span, weights, DEPTH) * scale + shift, ACT)
         if residual_statistics_ptr is not None:
@@ -154,7 +152,7 @@ def pointwise_normalized(
                 value += residual_shift
         elif residual_ptr is not None:
             value += residual
-        at, inside = _tile(out_ptr, span, first, COLUMNS, BLOCK_COLUMNS)
+        at, inside = _tile(out_ptr, span, first, COLUMNS, BLOCK_COLUMNS, OUT_PITCH)
         tl.store(at, narrow(activate(value, AFTER), out_ptr.dtype.element_ty), mask=inside)
         if mask_ptr is not None:
             store_mask_words(mask_ptr, is_flat(value, AFTER), start + step, rows, first, COLUMNS)
@@ -171,6 +169,7 @@ def pointwise_data_gradient(
     parts: tl.int32,
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
+    OUT_PITCH: tl.constexpr,
     STAGES: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
     BLOCK_COLUMNS: tl.constexpr,
@@ -183,7 +182,7 @@ def pointwise_data_gradient(
     for start in tl.range(part * BLOCK_ROWS, rows, parts * BLOCK_ROWS, num_stages=STAGES):
         span = (tl.cast(start, tl.int32), step, rows)
         if onto_ptr is not None:
-            at, inside = _tile(onto_ptr, span, first, COLUMNS, BLOCK_COLUMNS)
+            at, inside = _tile(onto_ptr, span, first, COLUMNS, BLOCK_COLUMNS, OUT_PITCH)
             earlier = tl.load(at, mask=inside, other=0.0)
         if mask_ptr is not None:
             words = load_mask_words(mask_ptr, start + step, rows, first, COLUMNS, BLOCK_COLUMNS)
@@ -192,5 +191,5 @@ def pointwise_data_gradient(
             total += earlier.to(tl.float32)
         if mask_ptr is not None:
             total = zero_masked(total, words)
-        at, inside = _tile(dx_ptr, span, first, COLUMNS, BLOCK_COLUMNS)
+        at, inside = _tile(dx_ptr, span, first, COLUMNS, BLOCK_COLUMNS, OUT_PITCH)
         tl.store(at, narrow_in_pairs(total, dx_ptr.dtype.element_ty), mask=inside)

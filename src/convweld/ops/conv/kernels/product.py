@@ -6,16 +6,19 @@ Operands come by pointer loads: on Hopper, Triton 3.6 races when a descriptor's 
 import triton
 import triton.language as tl
 
-from convweld.ops.batch_norm.kernels.elementwise import (
-    activate,
-    is_flat,
-    load_mask_words,
-    mask_bytes,
-    scale_and_shift,
-    store_mask_words,
-    zero_masked,
+from convweld.ops.common.kernels import (
+    aligned,
+    dot,
+    in_image,
+    locate,
+    merge_moments,
+    narrow_in_pairs,
+    pitch_of,
+    store_moments,
 )
-from convweld.ops.common.kernels import aligned, dot, in_image, locate, merge_moments, narrow_in_pairs, store_moments
+from convweld.ops.elementwise.kernels.activations import activate, is_flat
+from convweld.ops.elementwise.kernels.masks import load_mask_words, mask_bytes, store_mask_words, zero_masked
+from convweld.ops.norm.kernels.statistics import scale_and_shift
 from convweld.runtime.launcher import kernel
 
 
@@ -32,10 +35,10 @@ def _step(pixels: tl.tensor, w: tl.tensor, total: tl.tensor, TRANSPOSED: tl.cons
 
 @triton.jit
 def _output_tile(
-    map_ptr: tl.tensor, row: tl.tensor, rows: tl.tensor, column: tl.tensor, filters: tl.tensor
+    map_ptr: tl.tensor, row: tl.tensor, rows: tl.tensor, column: tl.tensor, filters: tl.tensor, pitch: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor]:
     inside = (row < rows)[:, None] & (column < filters)[None, :]
-    return map_ptr + (row[:, None].to(tl.int64) * filters + column[None, :]), inside
+    return map_ptr + (row[:, None].to(tl.int64) * pitch + column[None, :]), inside
 
 
 @triton.jit
@@ -80,6 +83,7 @@ def conv_forward(
     AFTER: tl.constexpr,
     FLATTENED: tl.constexpr,
     TF32: tl.constexpr,
+    OUT_PITCH: tl.constexpr,
     ALIGN_IN: tl.constexpr,
     ALIGN_OUT: tl.constexpr,
     TRANSPOSED: tl.constexpr,
@@ -107,7 +111,7 @@ def conv_forward(
         start = turn if LOOPS else part * BLOCK_ROWS
         row = start + tl.arange(0, BLOCK_ROWS)
         if residual_ptr is not None:  # first, so that it arrives during the product
-            at, inside = _output_tile(residual_ptr, row, rows, column, filters)
+            at, inside = _output_tile(residual_ptr, row, rows, column, filters, filters)
             residual = tl.load(at, mask=inside, other=0.0)
         corner = row
         if GATHERED:
@@ -144,7 +148,7 @@ def conv_forward(
                 _store_mask(mask_ptr, is_flat(total, AFTER), row, rows, first_column, filters)
             total = activate(total, AFTER)
         y = narrow_in_pairs(total, y_ptr.dtype.element_ty)
-        at, inside = _output_tile(y_ptr, row, rows, column, filters)
+        at, inside = _output_tile(y_ptr, row, rows, column, filters, pitch_of(filters, OUT_PITCH))
         tl.store(at, y, mask=inside)
         if moments_ptr is not None:  # of y as stored; rows past the end are zero
             tile_count = tl.minimum(rows - start, BLOCK_ROWS).to(tl.float32)
@@ -187,6 +191,7 @@ def conv_data_gradient(
     GATHERED: tl.constexpr,
     PHASES: tl.constexpr,
     TF32: tl.constexpr,
+    OUT_PITCH: tl.constexpr,
     ALIGN_IN: tl.constexpr,
     ALIGN_OUT: tl.constexpr,
     TRANSPOSED: tl.constexpr,
@@ -217,7 +222,7 @@ def conv_data_gradient(
     source_ptr = dy_ptr + source[:, None].to(tl.int64) * filters + lane[None, :]
     filter_ptr = w_ptr + first_down * line_elements + first_across * tap_elements
     filter_ptr += lane[:, None] * (TAPS[0] * line_elements) + column[None, :]
-    offset = target[:, None].to(tl.int64) * channels + column[None, :]
+    offset = target[:, None].to(tl.int64) * pitch_of(channels, OUT_PITCH) + column[None, :]
     stored = inside[:, None] & (column < channels)[None, :]
     if onto_ptr is not None:
         earlier = tl.load(onto_ptr + offset, mask=stored, other=0.0)

@@ -11,7 +11,7 @@ ROWS and COLUMNS are `problem.Axis` records.
 import triton
 import triton.language as tl
 
-from convweld.ops.common.kernels import aligned, divide, dot, narrow
+from convweld.ops.common.kernels import aligned, divide, dot, narrow, pitch_of
 from convweld.ops.depthwise.kernels.general import input_of
 from convweld.runtime.launcher import kernel
 
@@ -189,6 +189,7 @@ def depthwise_planes(
     pitch: tl.int32,
     CHANNELS_LAST: tl.constexpr,
     TO_PLANES: tl.constexpr,
+    OUT_PITCH: tl.constexpr,
     CHANNEL_ALIGN: tl.constexpr,
     PITCH_ALIGN: tl.constexpr,
     BLOCK_CHANNELS: tl.constexpr,
@@ -203,7 +204,7 @@ def depthwise_planes(
     padded = rest % pixel_blocks * BLOCK_PIXELS + tl.arange(0, BLOCK_PIXELS)[None, :]
     pixel = padded // pitch * width + padded % pitch
     if CHANNELS_LAST:
-        map_at = map_ptr + (image * height * width + pixel) * channels + channel
+        map_at = map_ptr + (image * height * width + pixel) * pitch_of(channels, OUT_PITCH) + channel
     else:
         map_at = map_ptr + (image * channels + channel) * (height * width) + pixel
     planes_at = planes_ptr + (image * channels + channel) * (height * pitch) + padded

@@ -7,7 +7,7 @@ counted in 64 bits where WIDE says that 32 are too few; addresses always are.
 import triton
 import triton.language as tl
 
-from convweld.ops.common.kernels import aligned, narrow
+from convweld.ops.common.kernels import aligned, narrow, pitch_of
 from convweld.ops.depthwise.kernels.partials import store_eight
 from convweld.runtime.launcher import kernel
 
@@ -63,6 +63,7 @@ def depthwise_general(
     REVERSED: tl.constexpr,
     CHANNELS_LAST: tl.constexpr,
     WIDE: tl.constexpr,
+    OUT_PITCH: tl.constexpr,
     ALIGN: tl.constexpr,
     UNROLL: tl.constexpr,
     BLOCK_PIXELS: tl.constexpr,
@@ -100,8 +101,9 @@ def depthwise_general(
             total += row_total
     if bias_ptr is not None:
         total += tl.load(bias_ptr + channel, mask=channel < channels).to(tl.float32)
-    at = target_ptr + _plane(image, channel, channels, target_height * target_width, CHANNELS_LAST)
-    at += _pixel(row * target_width + column, channels, CHANNELS_LAST)
+    pitch = pitch_of(channels, OUT_PITCH)
+    at = target_ptr + _plane(image, channel, pitch, target_height * target_width, CHANNELS_LAST)
+    at += _pixel(row * target_width + column, pitch, CHANNELS_LAST)
     tl.store(at, narrow(total, target_ptr.dtype.element_ty), mask=inside)
 
 

@@ -176,6 +176,7 @@ def depthwise_sliding(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     TILE: tl.constexpr,
+    OUT_PITCH: tl.constexpr,
     REVERSED: tl.constexpr,
 ) -> None:
     """Forward, or with REVERSED taps the data gradient. An item is one segment of rows of TILE.lanes strips."""
@@ -202,10 +203,10 @@ def depthwise_sliding(
         image, column, reads = locate_strips(first_lane + lane, strips, COLUMNS, TILE)
         words = as_words(source_ptr, TILE)
         source = strip_of(words, source_shape, image, reads, block, TILE.pack, COLUMNS, TILE)
-        target = strip_of(target_ptr, target_shape, image, column, block, 1, COLUMNS, TILE)
+        target = strip_of(target_ptr, target_shape, image, column, block, 1, COLUMNS, TILE, OUT_PITCH)
         onto = target
         if ADD:
-            onto = strip_of(onto_ptr, target_shape, image, column, block, 1, COLUMNS, TILE)
+            onto = strip_of(onto_ptr, target_shape, image, column, block, 1, COLUMNS, TILE, OUT_PITCH)
 
         # Step t finishes the outputs begun at step t − (depth − 1). Steps of padding alone need no arithmetic.
         first = segment * segment_steps

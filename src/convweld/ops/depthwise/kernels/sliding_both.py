@@ -8,10 +8,10 @@ If x came out of a ReLU, x itself says where that stops the gradient, and no mas
 import triton
 import triton.language as tl
 
-from convweld.ops.batch_norm.kernels.elementwise import through_activation
 from convweld.ops.depthwise.kernels.partials import store_eight
 from convweld.ops.depthwise.kernels.sliding import advance, load_filter, store_step
 from convweld.ops.depthwise.kernels.strips import as_words, load_row, load_step, locate_strips, strip_of, widen_row
+from convweld.ops.elementwise.kernels.activations import through_activation
 from convweld.runtime.launcher import kernel
 
 
@@ -75,6 +75,7 @@ def depthwise_sliding_gradients(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     TILE: tl.constexpr,
+    OUT_PITCH: tl.constexpr,
     BEFORE: tl.constexpr,
     SLOTS: tl.constexpr,
 ) -> None:
@@ -95,7 +96,7 @@ def depthwise_sliding_gradients(
         image, column, reads = locate_strips(item // segments * TILE.lanes + lane, strips, COLUMNS, TILE)
         dy = strip_of(as_words(dy_ptr, TILE), dy_shape, image, reads, block, TILE.pack, COLUMNS, TILE)
         x = strip_of(as_words(x_ptr, TILE), x_shape, image, column, block, TILE.pack, COLUMNS, TILE)
-        dx = strip_of(dx_ptr, x_shape, image, column, block, 1, COLUMNS, TILE)
+        dx = strip_of(dx_ptr, x_shape, image, column, block, 1, COLUMNS, TILE, OUT_PITCH)
         first = item % segments * segment_steps
         last = tl.minimum(first + segment_steps, tl.cdiv(target_height, ROWS.up))
         reach, bounds = (last, source_height, target_height), (0, first, last, target_height)

@@ -11,6 +11,8 @@ ROWS and COLUMNS are `problem.Axis` records, and TILE is a `configs.Strip`. Stri
 import triton
 import triton.language as tl
 
+from convweld.ops.common.kernels import pitch_of
+
 _PREFETCH = tl.constexpr("{ .reg .pred p; setp.ne.b32 p, $2, 0; @p prefetch.global.L2 [$1]; }")
 
 
@@ -71,14 +73,15 @@ def strip_of(
     PACK: tl.constexpr,
     COLUMNS: tl.constexpr,
     TILE: tl.constexpr,
+    OUT_PITCH: tl.constexpr = 0,
 ) -> tl.tuple:
     """Each strip's address in row 0, its column, the pixels from there to the edge, and the column and row steps."""
     images, channels, width, image_stride, channel_stride, row_stride = shape
     channel = block * (TILE.channels // PACK) + tl.arange(0, TILE.channels // PACK)[None, :]
     pixel = image * image_stride + column
     if TILE.channels_last:
-        pitch = channels // PACK
-        start, present = pointer + (pixel * pitch + channel), channel < pitch
+        pitch = pitch_of(channels, OUT_PITCH) // PACK
+        start, present = pointer + (pixel * pitch + channel), channel < channels // PACK
     else:
         pitch = 1
         start, present = pointer + (pixel + channel * channel_stride), channel < channels

@@ -1,18 +1,17 @@
-"""Launches of the general kernels."""
+"""Plans of the general kernels."""
 
 import math
+from functools import partial
 from typing import Any
-
-import torch
-from torch import Tensor
 
 from convweld.ops.common.sizes import alignment, ceil_div
 from convweld.ops.depthwise import configs
 from convweld.ops.depthwise.kernels.general import depthwise_general, depthwise_general_weight_gradient
 from convweld.ops.depthwise.kernels.records import constants
-from convweld.ops.depthwise.launch.partials import Partials
+from convweld.ops.depthwise.launch.shared import Work, add_parts, filtered_data_gradient, filtered_forward
 from convweld.ops.depthwise.problem import DepthwiseProblem, Filtering
 from convweld.runtime.launcher import Launch
+from convweld.runtime.steps import Plan, Step
 
 
 def _arguments(problem: DepthwiseProblem, filtering: Filtering) -> tuple[int, int, dict[str, Any]]:
@@ -40,79 +39,31 @@ def _arguments(problem: DepthwiseProblem, filtering: Filtering) -> tuple[int, in
     return ceil_div(pixels, block_pixels), ceil_div(channels, block_channels), arguments
 
 
-class _Filter:
-    kernel = "general"
-
-    def __init__(self, problem: DepthwiseProblem, filtering: Filtering) -> None:
-        pixel_blocks, channel_blocks, arguments = _arguments(problem, filtering)
-        self._target, self._format = filtering.target, problem.memory_format
-        self._launch = Launch(
-            depthwise_general,
-            problem.device,
-            (pixel_blocks * channel_blocks,),
-            **arguments,
-            FAN_IN=problem.multiplier if filtering.transposed else 1,
-            REVERSED=filtering.transposed,
-            UNROLL=problem.weight[3] if problem.weight[3] <= 7 else 4,
-        )
-
-    def _run(self, source: Tensor, w: Tensor, bias: Tensor | None) -> Tensor:
-        target = torch.empty(self._target, dtype=source.dtype, device=source.device, memory_format=self._format)
-        self._launch(source, w, bias, target)
-        return target
+def _filter(problem: DepthwiseProblem, filtering: Filtering, source: str, target: str) -> Work:
+    pixel_blocks, channel_blocks, arguments = _arguments(problem, filtering)
+    launch = Launch(
+        depthwise_general, problem.device, (pixel_blocks * channel_blocks,), **arguments,
+        FAN_IN=problem.multiplier if filtering.transposed else 1, REVERSED=filtering.transposed,
+        OUT_PITCH=problem.pitch, UNROLL=problem.weight[3] if problem.weight[3] <= 7 else 4,
+    )  # fmt: skip
+    return [Step(launch, (source, "w", "bias", target))], {}
 
 
-class Forward(_Filter):
-    def __init__(self, problem: DepthwiseProblem) -> None:
-        super().__init__(problem, problem.forward)
-
-    def __call__(self, x: Tensor, w: Tensor, bias: Tensor | None = None) -> tuple[Tensor, None]:
-        return self._run(x, w, bias), None
+forward = partial(filtered_forward, "general", _filter)
+data_gradient = partial(filtered_data_gradient, "general", _filter)
 
 
-class DataGradient(_Filter):
-    def __init__(self, problem: DepthwiseProblem) -> None:
-        super().__init__(problem, problem.data_gradient)
-
-    def __call__(self, dy: Tensor, w: Tensor, onto: Tensor | None = None) -> Tensor:
-        dx = self._run(dy, w, None)
-        return dx if onto is None else dx.add_(onto)
-
-
-class _Sums:
-    kernel = "general"
-
-    def __init__(self, problem: DepthwiseProblem, *, weight: bool) -> None:
-        pixel_blocks, channel_blocks, arguments = _arguments(problem, problem.forward)
-        programs = channel_blocks * (configs.slots(problem.taps) // 8 if weight else 1)
-        parts = min(pixel_blocks, configs.MOST_PARTS, ceil_div(16 * problem.device.processors, programs))
-        self._partials = Partials(problem, parts, weight=weight, bias=not weight)
-        self._launch = Launch(
-            depthwise_general_weight_gradient,
-            problem.device,
-            (programs * parts,),
-            **arguments,
-            parts=parts,
-            SLOTS=self._partials.slots,
-        )
-
-    def _run(self, x: Tensor | None, dy: Tensor) -> tuple[Tensor | None, Tensor | None]:
-        partial = self._partials.allocate(dy)
-        self._launch(x, dy, partial)
-        return self._partials.add(partial)
+def _sums(problem: DepthwiseProblem, *, weight: bool) -> Plan:
+    pixel_blocks, channel_blocks, arguments = _arguments(problem, problem.forward)
+    slots = configs.slots(problem.taps if weight else 0)
+    programs = channel_blocks * (slots // 8 if weight else 1)
+    parts = min(pixel_blocks, configs.MOST_PARTS, ceil_div(16 * problem.device.processors, programs))
+    grid = (programs * parts,)
+    launch = Launch(depthwise_general_weight_gradient, problem.device, grid, **arguments, parts=parts, SLOTS=slots)
+    added, buffers = add_parts(problem, parts, weight=weight, bias=not weight)
+    reads, writes = (("x", "dy"), ("dw", "db")) if weight else (("dy",), ("db",))
+    return Plan("general", reads, writes, buffers, (Step(launch, ("x", "dy", "partial")), *added))
 
 
-class WeightGradient(_Sums):
-    def __init__(self, problem: DepthwiseProblem) -> None:
-        super().__init__(problem, weight=True)
-
-    def __call__(self, x: Tensor, dy: Tensor) -> tuple[Tensor | None, Tensor | None]:
-        return self._run(x, dy)
-
-
-class BiasGradient(_Sums):
-    def __init__(self, problem: DepthwiseProblem) -> None:
-        super().__init__(problem, weight=False)
-
-    def __call__(self, dy: Tensor) -> Tensor | None:
-        return self._run(None, dy)[1]
+weight_gradient = partial(_sums, weight=True)
+bias_gradient = partial(_sums, weight=False)

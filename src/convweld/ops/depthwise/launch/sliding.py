@@ -1,12 +1,8 @@
-"""Launches of the sliding kernels."""
+"""Plans of the sliding kernels."""
 
 from dataclasses import replace
 from typing import Any
 
-import torch
-from torch import Tensor
-
-from convweld.ops.batch_norm.problem import Activation
 from convweld.ops.common.sizes import ceil_div
 from convweld.ops.common.tensors import Shape
 from convweld.ops.depthwise import configs
@@ -15,9 +11,11 @@ from convweld.ops.depthwise.kernels.records import constants
 from convweld.ops.depthwise.kernels.sliding import depthwise_sliding
 from convweld.ops.depthwise.kernels.sliding_both import depthwise_sliding_gradients
 from convweld.ops.depthwise.kernels.sliding_weight import depthwise_sliding_weight_gradient
-from convweld.ops.depthwise.launch.partials import Partials
+from convweld.ops.depthwise.launch.shared import add_parts
 from convweld.ops.depthwise.problem import Axis, DepthwiseProblem, Filtering
 from convweld.runtime.launcher import Launch
+from convweld.runtime.memory import table_form
+from convweld.runtime.steps import Plan, Step
 
 
 def _sizes(name: str, shape: Shape, channels_last: bool, folded: bool) -> dict[str, int]:
@@ -64,67 +62,39 @@ def _arguments(
     }
 
 
-class Forward:
-    kernel = "sliding"
-
-    def __init__(self, problem: DepthwiseProblem, choice: configs.StripChoice | None = None) -> None:
-        grid, arguments = _arguments(problem, "forward", choice)
-        self._launch = Launch(depthwise_sliding, problem.device, grid, **arguments, REVERSED=False)
-        self._output, self._format = problem.output, problem.memory_format
-        self._moments = (arguments["parts"], 3, problem.output[1]) if problem.moments else None
-
-    def __call__(self, x: Tensor, w: Tensor, bias: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
-        y = torch.empty(self._output, dtype=x.dtype, device=x.device, memory_format=self._format)
-        moments = None if self._moments is None else x.new_empty(self._moments, dtype=torch.float32)
-        self._launch(x, w, bias, None, y, moments)
-        return y, moments
+def forward(problem: DepthwiseProblem, choice: configs.StripChoice | None = None) -> Plan:
+    grid, arguments = _arguments(problem, "forward", choice)
+    launch = Launch(depthwise_sliding, problem.device, grid, **arguments, OUT_PITCH=problem.pitch, REVERSED=False)
+    buffers = {"y": problem.written(problem.output)}
+    if problem.moments:
+        buffers["moments"] = table_form(arguments["parts"], 3, problem.output[1])
+    reads, writes = ("x", "w", "bias"), ("y", "moments")
+    return Plan("sliding", reads, writes, buffers, (Step(launch, (*reads, None, *writes)),))
 
 
-class DataGradient:
-    kernel = "sliding"
-
-    def __init__(self, problem: DepthwiseProblem, choice: configs.StripChoice | None = None) -> None:
-        grid, arguments = _arguments(problem, "data_gradient", choice)
-        self._launch = Launch(depthwise_sliding, problem.device, grid, **arguments, REVERSED=True)
-        self._input, self._format = problem.input, problem.memory_format
-
-    def __call__(self, dy: Tensor, w: Tensor, onto: Tensor | None = None) -> Tensor:
-        dx = torch.empty(self._input, dtype=dy.dtype, device=dy.device, memory_format=self._format)
-        self._launch(dy, w, None, onto, dx, None)
-        return dx
+def data_gradient(problem: DepthwiseProblem, choice: configs.StripChoice | None = None) -> Plan:
+    grid, arguments = _arguments(problem, "data_gradient", choice)
+    launch = Launch(depthwise_sliding, problem.device, grid, **arguments, OUT_PITCH=problem.pitch, REVERSED=True)
+    step = Step(launch, ("dy", "w", None, "onto", "dx", None))
+    return Plan("sliding", ("dy", "w", "onto"), ("dx",), {"dx": problem.written(problem.input)}, (step,))
 
 
-class WeightGradient:
-    kernel = "sliding"
-
-    def __init__(self, problem: DepthwiseProblem, choice: configs.StripChoice | None = None) -> None:
-        grid, arguments = _arguments(problem, "weight_gradient", choice)
-        bias = problem.bias_dtype is not None
-        self._partials = Partials(problem, arguments["parts"], weight=True, bias=bias)
-        self._launch = Launch(
-            depthwise_sliding_weight_gradient, problem.device, grid, **arguments, BIAS=bias, SLOTS=self._partials.slots
-        )
-
-    def __call__(self, x: Tensor, dy: Tensor) -> tuple[Tensor | None, Tensor | None]:
-        partial = self._partials.allocate(dy)
-        self._launch(x, dy, partial)
-        return self._partials.add(partial)
+def weight_gradient(problem: DepthwiseProblem, choice: configs.StripChoice | None = None) -> Plan:
+    grid, arguments = _arguments(problem, "weight_gradient", choice)
+    bias, slots = problem.bias_dtype is not None, configs.slots(problem.taps)
+    launch = Launch(depthwise_sliding_weight_gradient, problem.device, grid, **arguments, BIAS=bias, SLOTS=slots)
+    added, buffers = add_parts(problem, arguments["parts"], weight=True, bias=bias)
+    return Plan("sliding", ("x", "dy"), ("dw", "db"), buffers, (Step(launch, ("x", "dy", "partial")), *added))
 
 
-class Gradients:
-    """For a problem that `configs.joins_gradients`. dx goes on through `before`, the activation that made x."""
-
-    def __init__(
-        self, problem: DepthwiseProblem, before: Activation, choice: configs.StripChoice | None = None
-    ) -> None:
-        grid, arguments = _arguments(problem, "gradients", choice)
-        self._partials = Partials(problem, arguments["parts"], weight=True, bias=False)
-        self._launch = Launch(
-            depthwise_sliding_gradients, problem.device, grid, **arguments,
-            BEFORE=tuple(before), SLOTS=self._partials.slots,
-        )  # fmt: skip
-
-    def __call__(self, x: Tensor, dy: Tensor, w: Tensor) -> tuple[Tensor, Tensor | None]:
-        dx, partial = torch.empty_like(x), self._partials.allocate(dy)
-        self._launch(dy, w, x, dx, partial)
-        return dx, self._partials.add(partial)[0]
+def gradients(problem: DepthwiseProblem, choice: configs.StripChoice | None = None) -> Plan:
+    """For a problem that `configs.joins_gradients`."""
+    grid, arguments = _arguments(problem, "gradients", choice)
+    launch = Launch(
+        depthwise_sliding_gradients, problem.device, grid, **arguments,
+        OUT_PITCH=problem.pitch, BEFORE=tuple(problem.before), SLOTS=configs.slots(problem.taps),
+    )  # fmt: skip
+    added, buffers = add_parts(problem, arguments["parts"], weight=True, bias=False)
+    steps = (Step(launch, ("dy", "w", "x", "dx", "partial")), *added)
+    buffers["dx"] = problem.written(problem.input)
+    return Plan("sliding_gradients", ("x", "dy", "w"), ("dx", "dw"), buffers, steps)

@@ -1,0 +1,37 @@
+"""Which values of a captured graph share memory."""
+
+from typing import Any
+
+from torch import Tensor, fx
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils._pytree import tree_leaves
+
+from convweld.fusion.dynamo import example
+from convweld.ops.common.tensors import is_traced
+
+
+def _storages(node: fx.Node) -> set[Any]:
+    tensors = (leaf for leaf in tree_leaves(example(node)) if isinstance(leaf, Tensor))
+    return {
+        StorageWeakRef(tensor.untyped_storage()) for tensor in tensors if is_traced(tensor) and not tensor.is_sparse
+    }
+
+
+def roots(graph: fx.Graph) -> dict[fx.Node, fx.Node]:
+    """For each node, the one that made its memory in stock PyTorch. A node marked "fresh" makes its own."""
+    found: dict[fx.Node, fx.Node] = {}
+    storages = {node: _storages(node) for node in graph.nodes}
+    for node in graph.nodes:
+        sources = [] if node.meta.get("fresh") else node.all_input_nodes
+        found[node] = next((found[source] for source in sources if storages[source] & storages[node]), node)
+    return found
+
+
+def is_private(node: fx.Node, roots: dict[fx.Node, fx.Node]) -> bool:
+    """Whether its one user is the only one that can see this tensor's memory from here on."""
+    if len(node.users) != 1 or node.op not in ("call_function", "call_method"):
+        return False
+    if roots[node] is node:
+        return True
+    source = node.args[0] if node.args else None
+    return isinstance(source, fx.Node) and example(source) is example(node) and is_private(source, roots)

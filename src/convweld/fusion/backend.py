@@ -1,0 +1,96 @@
+"""convweld as a back end of Dynamo's: from a captured graph to one that calls our kernels."""
+
+import contextlib
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+from torch import fx
+from torch.utils.checkpoint import checkpoint
+
+from convweld.fusion import aliasing, dynamo, layout, primitives, simplify, sites, standalone
+from convweld.fusion.observer import scope
+from convweld.fusion.partition import partition
+from convweld.nn import _markers
+from convweld.runtime.context import entered, state
+
+NAME = "convweld"
+
+
+def _checkpointed(body: fx.GraphModule, *args: Any, **options: Any) -> Any:
+    """Dynamo's own stand-in for a checkpoint is made for a compiler: it keeps no random state, for one."""
+    context = state.context
+
+    def run(*given: Any) -> Any:
+        with entered(context):  # it runs again in backward, on another thread
+            return body.forward(*given)
+
+    if "_checkpoint_context_fn" in body.meta:
+        options["context_fn"] = body.meta["_checkpoint_context_fn"]
+    options["use_reentrant"] = False
+    return checkpoint(run, *args, **options)
+
+
+def _rewrite(module: fx.GraphModule, channels_last: bool, foreign: bool, marks: bool) -> list[sites.Site]:
+    graph, placed = module.graph, []
+    for inner in module.children():
+        if isinstance(inner, fx.GraphModule):
+            placed += _rewrite(inner, channels_last, foreign, marks)
+    simplify.mark_opaque(graph)
+    if marks:
+        simplify.mark_stock_layers(graph)
+    simplify.drop_idle_dropout(graph)
+    simplify.stop_reading_maps(graph)
+    roots = aliasing.roots(graph)
+    found = primitives.read(graph, roots)
+    placed += sites.place(graph, partition(graph, roots, found), found, foreign)
+    if not foreign:
+        standalone.replace_means(graph)
+        for node in graph.find_nodes(op="call_function", target=dynamo.CHECKPOINT):
+            node.target = _checkpointed
+    layout.arrange(graph, channels_last, foreign)
+    standalone.replace_markers(graph, foreign)
+    module.recompile()
+    return placed
+
+
+def lower(
+    module: fx.GraphModule, _: Sequence[Any], *, channels_last: bool = True, marks: bool = False
+) -> Callable[..., Any]:
+    waiting = _rewrite(module, channels_last, False, marks)
+    if scope.observer:
+        scope.observer.graphs += 1
+
+    def run(*args: Any) -> Any:
+        while waiting:  # at the first call, so that all regions' kernels compile side by side
+            with contextlib.suppress(IndexError):  # another thread took it
+                waiting.pop(0).start_compiling()
+        return module.forward(*args)
+
+    return run
+
+
+def _before(compiler: dynamo.Backend) -> dynamo.Backend:
+    """The user's own torch.compile of a fused model: its compiler gets our operators in the markers' places."""
+
+    def lowering(module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+        inner = (each for each in module.modules() if isinstance(each, fx.GraphModule))
+        marked = (
+            node
+            for each in inner
+            for node in each.graph.nodes
+            if node.target in (_markers.convolution, _markers.batch_norm)
+        )
+        _rewrite(module, all(node.args[-1] for node in marked), foreign=True, marks=False)
+        return compiler(module, inputs)
+
+    return lowering
+
+
+def convweld(module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+    """`torch.compile(model, backend="convweld")`"""
+    return lower(module, inputs, marks=True)
+
+
+dynamo.register_backend(convweld, NAME)
+_markers.on_foreign_trace.append(partial(dynamo.wrap_current_backend, _before, NAME))

@@ -1,0 +1,71 @@
+"""What we know of the stock calls in a captured graph, by their names."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from torch import fx
+from torch._ops import OperatorBase, OpOverloadPacket
+
+from convweld.nn import _markers
+
+MARKERS = (_markers.convolution, _markers.batch_norm, _markers.softmax)
+
+
+def _names(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+_ARITHMETIC = _names("add sub mul truediv div neg pow abs exp log sqrt rsqrt square clamp clamp_min clamp_max clip")
+_ACTIVATIONS = _names(
+    "relu relu6 hardtanh leaky_relu silu hardswish hardsigmoid gelu sigmoid tanh mish elu selu celu softplus prelu"
+)
+_IN_PLACE_OPERATORS = _names("iadd isub imul itruediv ipow setitem")
+# Calls whose values, and whose aliasing, do not depend on their operands' strides.
+BLIND = _IN_PLACE_OPERATORS.union(
+    (name + suffix for name in _ARITHMETIC | _ACTIVATIONS for suffix in ("", "_")),
+    _names("maximum minimum where lerp addcmul lt le gt ge cat concat concatenate stack pad interpolate"),
+    _names("conv2d conv_transpose2d linear batch_norm layer_norm group_norm instance_norm dropout2d"),
+    _names("max_pool2d avg_pool2d adaptive_avg_pool2d adaptive_max_pool2d pixel_shuffle pixel_unshuffle"),
+    _names("mean sum var std amax amin softmax log_softmax to float half bfloat16 double type_as clone"),
+    _names("getitem chunk split unbind narrow permute transpose squeeze unsqueeze expand expand_as detach"),  # views
+    _names("size dim numel new_empty new_zeros new_ones new_full"),  # these read no values
+)
+# Calls that only read their operands, though the layout matters to them.
+_READ_ONLY = BLIND | _names("view view_as reshape flatten contiguous matmul bmm dropout")
+_ADVANCING = _names("batch_norm instance_norm")
+_MAY_WORK_IN_PLACE = _ACTIVATIONS | _names("dropout dropout2d")
+CHANGES_STRIDES = _names("transpose_ t_ squeeze_ unsqueeze_ swapaxes_ swapdims_ as_strided_ resize_ resize_as_ set_")
+
+
+def name_of(node: fx.Node) -> str | None:
+    """The name of the tensor method, Python operator or function of PyTorch's that a node calls."""
+    if node.op == "call_method":
+        return str(node.target)
+    if node.op != "call_function" or isinstance(node.target, OperatorBase | OpOverloadPacket):
+        return None
+    library = (getattr(node.target, "__module__", None) or "").partition(".")[0]
+    return getattr(node.target, "__name__", None) if library in ("torch", "_operator") else None
+
+
+def bound(node: fx.Node, parameters: Mapping[str, Any]) -> dict[str, Any] | None:
+    """A call's arguments after its first, by name and with these defaults. None if it has others."""
+    if not node.args or len(node.args) - 1 > len(parameters) or node.kwargs.keys() - parameters.keys():
+        return None
+    return {**parameters, **dict(zip(parameters, node.args[1:], strict=False)), **node.kwargs}
+
+
+def is_blind(node: fx.Node) -> bool:
+    if node.meta.get("opaque"):
+        return False
+    if node.target in MARKERS or node.meta.get("blind"):
+        return True
+    return name_of(node) in BLIND and not {"out", "memory_format"} & node.kwargs.keys()
+
+
+def may_change(node: fx.Node) -> list[fx.Node]:
+    """The operands that a stock call may write to."""
+    name = name_of(node) or ""
+    if name not in _READ_ONLY or name in _ADVANCING or "out" in node.kwargs:
+        return node.all_input_nodes
+    says_so = node.kwargs.get("inplace") or (name in _MAY_WORK_IN_PLACE and node.args[-1] is True)
+    return node.all_input_nodes[:1] if says_so or name.endswith("_") or name in _IN_PLACE_OPERATORS else []

@@ -1,0 +1,188 @@
+"""One function of one module under Dynamo, with convweld as the back end."""
+
+import sys
+import warnings
+import weakref
+from collections import Counter
+from collections.abc import Callable
+from functools import partial
+from types import CodeType, FunctionType
+from typing import Any, NamedTuple
+
+from torch import nn
+
+from convweld.fusion import dynamo, views
+from convweld.fusion.backend import lower
+from convweld.fusion.observer import scope
+from convweld.nn._layers import is_watched
+from convweld.nn._markers import tracing
+
+MOST_TRACES = 16  # of one frame. Modes, precisions and sizes together seldom need half as many
+KEEPS_CHANGING = f"reads something that keeps changing, and has been traced {MOST_TRACES} times"
+_MODULE_CALLS = nn.Module._call_impl.__code__.co_filename
+_PLAIN_WORDS = {"Data-dependent branching": "branches on a value known only at run time"}
+
+
+class Failure(NamedTuple):
+    """Why a frame runs as written."""
+
+    reason: str  # it follows "its forward"
+    blames_operands: bool = False  # a call refused its tensors, as it may well do again when it really runs
+    blames_view: bool = False  # and that call was `.view`
+    hooked: tuple[weakref.ref[nn.Module], ...] = ()  # it stands while these are, since a hook may be the cause
+
+    def stands(self) -> bool:
+        return all((module := reference()) is not None and is_watched(module) for reference in self.hooked)
+
+
+class NotCapturedError(Exception):
+    """Raised before any of the function has run."""
+
+    def __init__(self, failure: Failure) -> None:
+        super().__init__(failure.reason)
+        self.failure = failure
+
+
+def _calling(function: Any) -> Any:
+    def call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        return function(module, *args, **kwargs)
+
+    return call
+
+
+def for_dynamo(function: Any) -> Any:
+    """The same function, with code of its own in which Dynamo can start a trace."""
+    is_plain = type(function) is FunctionType and not dynamo.is_skipped(function.__code__)
+    return dynamo.own_copy(function if is_plain else _calling(function))
+
+
+def _first_line(message: object) -> str:
+    return str(message).strip().partition("\n")[0][:200]
+
+
+def _in_words(obstacle: str) -> str:
+    return _PLAIN_WORDS.get(_first_line(obstacle), f"has a step that Dynamo cannot trace ({_first_line(obstacle)})")
+
+
+def _failure_from(error: Exception) -> Failure:
+    refused = isinstance(error, dynamo.TorchRuntimeError)
+    if refused and "call_method view" in str(error):
+        return Failure("calls .view on a map whose strides do not allow it", blames_view=True)
+    return Failure(f"makes Dynamo fail ({type(error).__name__}: {_first_line(error)})", blames_operands=refused)
+
+
+class Capture:
+    """Copies of a module that have its structure, as DataParallel's replicas do, can share one.
+
+    It is also the callback that Dynamo gives each frame for which it has no trace that fits: the function's own, and
+    after a graph break, those of the rest of it and of what it calls.
+    """
+
+    def __init__(self, function: Any, channels_last: bool, adopt: Callable[[nn.Module], bool]) -> None:
+        """`adopt` gives entries to the new layers of a module, and says whether that module is fused."""
+        self._function, self._adopt = for_dynamo(function), adopt
+        # Dynamo finds the back end under this name, and keeps each back end's traces apart.
+        self._torchdynamo_orig_backend = dynamo.converter(partial(lower, channels_last=channels_last))
+        self._is_off = self._torchdynamo_orig_backend is None or dynamo.is_compiled_or_disabled(function)
+        self._forwards: dict[Any, Any] = {}
+        self._traces: Counter[CodeType] = Counter()
+        self._later_failures: dict[CodeType, Failure] = {}
+        self.failures: dict[bool, Failure] = {}  # of the function's own frame, by whether the module is training
+        self.is_exhausted = False
+
+    def is_stale(self) -> bool:
+        """Dynamo takes it that the forward of one of PyTorch's classes is never replaced."""
+        return any(kind.forward is not forward for kind, forward in self._forwards.items())
+
+    def run(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
+        """Dynamo's callback must be unset."""
+        if self._is_off:
+            raise NotCapturedError(Failure("is compiled already, or Dynamo is turned off for it"))
+        dynamo.set_callback(self)
+        try:
+            return self._function(module, *args, **kwargs)
+        finally:
+            dynamo.set_callback(None)
+            if self._later_failures and views.is_copying():
+                views.CopyingViews().__exit__(None, None, None)
+
+    def __call__(self, frame: Any, *arguments: Any) -> Any:
+        code = frame.f_code
+        if code is self._function.__code__:
+            return self._own_frame(frame, arguments)
+        if code not in self._later_failures and dynamo.is_skipped(code):
+            self._later_failures[code] = Failure("")
+        if code not in self._later_failures:
+            is_hook = sys._getframe(1).f_code.co_filename == _MODULE_CALLS and code.co_name != "forward"
+            if is_hook or not any(map(self._adopt, _modules_in(frame))) or self._is_at_limit(frame):
+                return dynamo.RUN_AS_WRITTEN
+            if not isinstance(found := self._trace(frame, arguments), Failure):
+                return found
+            self._later_failures[code] = found
+            _note_breaks(_modules_in(frame)[0], [found.reason])
+        if self._later_failures[code].blames_view and not views.is_copying():
+            views.CopyingViews().__enter__()  # until `run` ends
+        return dynamo.RUN_AS_WRITTEN
+
+    def _own_frame(self, frame: Any, arguments: Any) -> Any:
+        module = _modules_in(frame)[0]
+        if (failure := self.failures.get(module.training)) and failure.stands():
+            raise NotCapturedError(failure)
+        if self._is_at_limit(frame):
+            raise NotCapturedError(Failure(KEEPS_CHANGING))
+        if not isinstance(found := self._trace(frame, arguments), Failure):
+            return found
+        hooked = (weakref.ref(each) for each in module.modules() if each is not module and is_watched(each))
+        failure = found._replace(hooked=tuple(hooked))
+        if not failure.blames_operands:  # else the caller keeps it, once the input has proved good
+            self.failures[module.training] = failure
+        raise NotCapturedError(failure)
+
+    def _is_at_limit(self, frame: Any) -> bool:
+        """Calls that fit an earlier trace still use it."""
+        if min(self._traces[frame.f_code], dynamo.traces_kept(frame.f_code)) < MOST_TRACES:
+            return False
+        if not self.is_exhausted:
+            self.is_exhausted = True
+            warnings.warn(
+                f"convweld: the forward of {type(_modules_in(frame)[0]).__name__} {KEEPS_CHANGING}. Calls that fit no "
+                "trace now run as written, with its children fused one by one. "
+                "TORCH_LOGS=recompiles shows what changes.",
+                stacklevel=1,
+            )
+        return True
+
+    def _trace(self, frame: Any, arguments: Any) -> Any:
+        """Dynamo's guarded code, or a `Failure`."""
+        modules = _modules_in(frame)
+        for root in filter(self._adopt, modules):
+            self._forwards |= {type(module): type(module).forward for module in root.modules()}
+        self._traces[frame.f_code] += 1
+        with dynamo.our_settings():
+            before, tracing.is_ours = dynamo.obstacles(), True
+            try:
+                converted = self._torchdynamo_orig_backend(frame, *arguments)
+            except Exception as error:  # the frame will run as written, and raise if the fault is real
+                return _failure_from(error)
+            finally:
+                tracing.is_ours = False
+            reasons = [_in_words(obstacle) for obstacle in dynamo.obstacles() - before]
+        if converted.guarded_code is None:
+            return Failure(reasons[0] if reasons else "has nothing to capture")
+        _note_breaks(modules[0], reasons)
+        return converted
+
+
+def _modules_in(frame: Any) -> list[nn.Module]:
+    """Among its arguments. The first is the module whose method it is, if it is one."""
+    values = frame.f_locals
+    first = [values[name] for name in frame.f_code.co_varnames[:1] if name in values]
+    return list(dict.fromkeys(value for value in (*first, *values.values()) if isinstance(value, nn.Module)))
+
+
+def _note_breaks(module: nn.Module, reasons: list[str]) -> None:
+    if scope.observer and reasons:
+        scope.observer.breaks.setdefault(module, []).extend(reasons)
+
+
+dynamo.never_start_in(Capture.run)

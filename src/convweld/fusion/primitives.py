@@ -1,0 +1,159 @@
+"""Reading the calls of a captured graph as primitives."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, fx
+
+from convweld.fusion import calls
+from convweld.fusion.aliasing import is_private
+from convweld.fusion.dynamo import example
+from convweld.graph.nodes import SCALAR_ROLES, Add, Node
+from convweld.nn import _markers
+from convweld.nn._layers import per_axis
+from convweld.ops.common.tensors import is_traced
+from convweld.ops.conv.problem import Window
+from convweld.ops.elementwise.activations import Activation
+from convweld.ops.norm.problem import NormSettings
+from convweld.ops.pool.problem import MaxPool
+
+
+class Reading(NamedTuple):
+    op: str
+    settings: Any
+    operands: dict[str, Any]  # by role
+    in_place: bool = False
+
+
+class Primitive(NamedTuple):
+    node: Node
+    operands: dict[str, Any]  # by value: a node of the captured graph, or a float
+
+
+_IN_PLACE = {"inplace": False}
+# Each activation's parameters after the input, with their defaults.
+_ACTIVATIONS: dict[str, dict[str, Any]] = {
+    **dict.fromkeys(("relu", "relu6", "silu", "hardswish", "hardsigmoid"), _IN_PLACE),
+    "sigmoid": {},
+    "gelu": {"approximate": "none"},
+    "leaky_relu": {"negative_slope": 0.01, **_IN_PLACE},
+    "hardtanh": {"min_val": -1.0, "max_val": 1.0, **_IN_PLACE},
+}
+_MAX_POOL = {"kernel_size": 0, "stride": None, "padding": 0, "dilation": 1, "ceil_mode": False, "return_indices": False}
+
+
+def fixed(setting: Any) -> Any:
+    """A setting as plain values. One that Dynamo took to vary is fixed here, with a guard."""
+    if isinstance(setting, tuple | list):
+        return tuple(map(fixed, setting))
+    value = example(setting)
+    return int(value) if isinstance(value, torch.SymInt) else value
+
+
+def is_map(node: Any) -> bool:
+    value = example(node) if isinstance(node, fx.Node) and not node.meta.get("opaque") else None
+    return is_traced(value) and value.dim() == 4 and value.is_floating_point() and value.layout is torch.strided  # type: ignore[union-attr]
+
+
+def _conv(node: fx.Node) -> Reading | None:
+    x, weight, bias, window, _ = node.args
+    return Reading("conv", Window(*fixed(window)), {"x": x, "weight": weight, "bias": bias}) if is_map(weight) else None
+
+
+def _norm(node: fx.Node) -> Reading | None:
+    x, tensors, momentum, eps, settings, _ = node.args
+    operands = {"x": x, **dict(zip(_markers.NORM_ROLES, tensors, strict=True)), "momentum": momentum, "eps": eps}  # type: ignore[arg-type]
+    return Reading("norm", NormSettings(*fixed(settings)), operands)
+
+
+def _activation(node: fx.Node) -> Reading | None:
+    called = calls.name_of(node) or ""
+    name = called.removesuffix("_")
+    given = calls.bound(node, _ACTIVATIONS[name])
+    if given is None or not all(isinstance(setting, bool | int | float | str) for setting in given.values()):
+        return None
+    if name == "hardtanh" and (given["min_val"], given["max_val"]) != (0, 6):
+        return None
+    name = "relu6" if name == "hardtanh" else "gelu_tanh" if given.get("approximate") == "tanh" else name
+    in_place = bool(given.get("inplace")) or called.endswith("_")
+    return Reading("activation", Activation(name, float(given.get("negative_slope", 0))), {"x": node.args[0]}, in_place)
+
+
+def _takes_two_maps(node: fx.Node) -> bool:
+    both = len(node.args) == 2 and not node.kwargs and all(map(is_map, node.args))
+    return both and example(node.args[0]).device == example(node.args[1]).device
+
+
+def _add(node: fx.Node) -> Reading | None:
+    in_place = calls.name_of(node) != "add"
+    return (
+        Reading("add", Add(in_place), {"x": node.args[0], "z": node.args[1]}, in_place)
+        if _takes_two_maps(node)
+        else None
+    )
+
+
+def _product(node: fx.Node) -> Reading | None:
+    if not _takes_two_maps(node):
+        return None
+    for x, scale in node.args, node.args[::-1]:
+        factors = example(scale)
+        one_a_sample = all(type(size) is int and size == 1 for size in factors.shape[1:])
+        if one_a_sample and not factors.requires_grad and factors.dtype == example(x).dtype:
+            return Reading("scale_samples", None, {"x": x, "scale": scale})
+    return Reading("multiply", None, {"x": node.args[0], "z": node.args[1]})
+
+
+def _max_pool(node: fx.Node) -> Reading | None:
+    given = calls.bound(node, _MAX_POOL)
+    if given is None or given["ceil_mode"] or given["return_indices"]:
+        return None
+    if any(isinstance(each, fx.Node) for each in node.all_input_nodes[1:]) or per_axis(given["dilation"]) != (1, 1):
+        return None
+    settings = (given["kernel_size"], given["stride"] or given["kernel_size"], given["padding"])
+    return Reading("max_pool", MaxPool(*map(per_axis, settings)), {"x": node.args[0]})
+
+
+def takes_mean(node: fx.Node) -> bool:
+    """Whether it gives a map's mean over pixels, as [samples, channels, 1, 1]."""
+    if not (node.args and is_map(node.args[0])):
+        return False
+    if calls.name_of(node) == "adaptive_avg_pool2d":
+        return (calls.bound(node, {"output_size": 0}) or {}).get("output_size") in (1, (1, 1), [1, 1])
+    given = calls.bound(node, {"dim": (), "keepdim": False}) if calls.name_of(node) == "mean" else None
+    return bool(given and given["keepdim"] is True and given["dim"] in ((2, 3), [2, 3], (-2, -1), [-2, -1]))
+
+
+def _mean(node: fx.Node) -> Reading | None:
+    return Reading("mean", None, {"x": node.args[0]}) if takes_mean(node) else None
+
+
+# By a marker, or by a stock call's name.
+_READERS: dict[Any, Callable[[fx.Node], Reading | None]] = {
+    _markers.convolution: _conv,
+    _markers.batch_norm: _norm,
+    **{name + suffix: _activation for name in _ACTIVATIONS for suffix in ("", "_")},
+    **dict.fromkeys(("add", "add_", "iadd"), _add),
+    "mul": _product,
+    "max_pool2d": _max_pool,
+    **dict.fromkeys(("mean", "adaptive_avg_pool2d"), _mean),
+}
+
+
+def _primitive(node: fx.Node, roots: dict[fx.Node, fx.Node]) -> Primitive | None:
+    reader = _READERS.get(node.target if node.target in calls.MARKERS else calls.name_of(node))
+    reading = reader(node) if reader and node.args and is_map(node.args[0]) and is_map(node) else None
+    if reading is None or (reading.in_place and not is_private(reading.operands["x"], roots)):
+        return None
+    operands = {role: given for role, given in reading.operands.items() if given is not None}
+    if any(isinstance(value := example(given), Tensor) and not is_traced(value) for given in operands.values()):
+        return None  # a subclass
+    names = {role: f"{node.name}.{role}" if role in SCALAR_ROLES else given.name for role, given in operands.items()}
+    return Primitive(
+        Node(reading.op, names, node.name, reading.settings), {names[role]: operands[role] for role in names}
+    )
+
+
+def read(graph: fx.Graph, roots: dict[fx.Node, fx.Node]) -> dict[fx.Node, Primitive]:
+    return {node: found for node in graph.nodes if (found := _primitive(node, roots))}

@@ -1,0 +1,66 @@
+"""One call of a graph as a hashable description, and what planning learns from it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from convweld.graph.nodes import Graph
+from convweld.runtime.device import Device
+from convweld.runtime.memory import Form, form_of
+
+
+class Facts(NamedTuple):
+    """What planning may know of a tensor."""
+
+    form: Form
+    device: torch.device
+    is_plain: bool  # not of a subclass
+    needs_gradient: bool
+
+
+def facts(tensor: Tensor, plain: bool) -> Facts:
+    return Facts(form_of(tensor), tensor.device, plain, tensor.requires_grad and torch.is_grad_enabled())
+
+
+class Modes(NamedTuple):
+    """The switches in force."""
+
+    autocast: torch.dtype | None
+    tf32: bool
+    requested_backend: str | None
+    ranks: tuple[int, ...] = ()  # in each of the graph's process groups
+
+
+class GraphProblem(NamedTuple):
+    graph: Graph
+    inputs: tuple[Facts, ...]
+    modes: Modes
+
+    @property
+    def given(self) -> dict[str, Facts]:
+        return dict(zip(self.graph.inputs, self.inputs, strict=True))
+
+    @property
+    def device(self) -> torch.device:
+        return self.inputs[0].device
+
+    def ranks(self, group: str | None) -> int:
+        return 1 if group is None else self.modes.ranks[self.graph.groups.index(group)]
+
+
+@dataclass(frozen=True)
+class Known:
+    """What rewrites and tasks go by."""
+
+    problem: GraphProblem
+    device: Device
+    forms: Mapping[str, Form]  # with stock's dtypes
+    needs_gradient: frozenset[str]
+    symbolic: bool  # some sizes are symbols. Choices that look a size up are left out, so none may change what is saved
+
+    @property
+    def requested_backend(self) -> str | None:
+        return self.problem.modes.requested_backend

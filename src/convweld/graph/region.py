@@ -1,0 +1,116 @@
+"""Running a graph on tensors: the one entry point for modules and for fused models."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from convweld.graph import autograd, cuts, library, reference
+from convweld.graph.nodes import Graph
+from convweld.graph.planner import Refusal
+from convweld.graph.precompile import start_compiling
+from convweld.graph.prepared import Prepared, prepare
+from convweld.graph.problem import Facts, GraphProblem, Modes, facts
+from convweld.ops.common.library import tf32_allowed
+from convweld.ops.common.tensors import autocast_dtype, is_plain, is_traced, is_transformed
+from convweld.ops.norm.ranks import count_ranks
+from convweld.runtime import plans
+from convweld.runtime.context import state
+from convweld.runtime.memory import conform, map_form, with_strides
+
+
+def _prepare_and_compile(problem: GraphProblem) -> Prepared | Refusal:
+    found = prepare(problem)
+    if isinstance(found, Prepared):
+        start_compiling(found)
+    return found
+
+
+class Region:
+    """A graph of primitives in which `rewrites.fuse` leaves none. Its output is channels-last."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+
+    @cached_property
+    def _pieces(self) -> list["Region"]:
+        return [Region(piece) for piece in cuts.finest(self.graph)]
+
+    def modes(self, device_type: str) -> Modes:
+        ranks = tuple(map(count_ranks, self.graph.groups))
+        return Modes(autocast_dtype(device_type), tf32_allowed(), state.context.backend, ranks)
+
+    def prepared_for(self, inputs: Sequence[Facts]) -> Prepared | Refusal:
+        """It starts compiling any kernels that are new."""
+        problem = GraphProblem(self.graph, tuple(inputs), self.modes(inputs[0].device.type))
+        return plans.cache.get(_prepare_and_compile, problem)
+
+    def prepared(self, inputs: Sequence[Tensor]) -> Prepared | Refusal:
+        first = inputs[0]
+        modes = self.modes("cuda" if first.is_cuda else first.device.type)
+        hint = (self.graph, modes, torch.is_grad_enabled(), first.shape, inputs[-1].shape)
+        found = plans.cache.recall(hint, inputs)
+        if found is None:
+            found = self.prepared_for([facts(tensor, is_plain(tensor)) for tensor in inputs])
+            plans.cache.remember(hint, inputs, found)
+        return found
+
+    def __call__(self, inputs: Sequence[Tensor], scalars: Sequence[float]) -> Tensor:
+        if not is_plain(inputs[0]) or is_transformed():
+            return self._by_reference(
+                inputs, scalars, "a tensor subclass or a function transform needs standard operators"
+            )
+        prepared = self.prepared(inputs)
+        if isinstance(prepared, Refusal):
+            return self._refused(prepared, inputs, scalars, "__call__")
+        given: list[Any] = list(inputs)
+        for index, form in prepared.conformed:
+            given[index] = conform(given[index], form)
+        context = state.context
+        if prepared.backward:
+            out = autograd.apply((prepared, scalars, context), *given)
+        elif torch.is_grad_enabled():
+            with torch.no_grad():
+                out = prepared.forward([*given, *scalars], inputs[0].device)[0]
+        else:
+            given += scalars
+            out = prepared.forward(given, inputs[0].device)[0]
+        context.note(*prepared.forward.calls)
+        return out
+
+    def compiled(self, inputs: Sequence[Tensor], scalars: Sequence[float]) -> Tensor:
+        """The same inside another compiler's graph, which may be traced again on tensors that hold no data."""
+        if not any(map(is_traced, inputs)):
+            return self(inputs, scalars)
+        found = library.call(self.graph, inputs, scalars, self.modes(inputs[0].device.type))
+        return self._refused(found, inputs, scalars, "compiled") if isinstance(found, Refusal) else found
+
+    def _refused(self, refusal: Refusal, inputs: Sequence[Tensor], scalars: Sequence[float], method: str) -> Tensor:
+        """Only the piece that is at fault takes the reference."""
+        graph = self.graph
+        if not refusal.is_local or len(self._pieces) == 1:
+            given = [
+                _channels_last(tensor) if value in graph.batched else tensor
+                for value, tensor in zip(graph.inputs, inputs, strict=True)
+            ]
+            return _channels_last(self._by_reference(given, scalars, None if method == "compiled" else refusal.reason))
+        values: dict[str, Any] = dict(zip((*graph.inputs, *graph.scalars), (*inputs, *scalars), strict=True))
+        last: dict[str, Tensor] = {}
+        for piece in self._pieces:
+            operands = (
+                [(values | last)[value] for value in each] for each in (piece.graph.inputs, piece.graph.scalars)
+            )
+            last = {piece.graph.output: getattr(piece, method)(*operands)}
+        return last[graph.output]
+
+    def _by_reference(self, inputs: Sequence[Tensor], scalars: Sequence[float], reason: str | None) -> Tensor:
+        given = dict(zip((*self.graph.inputs, *self.graph.scalars), (*inputs, *scalars), strict=True))
+        return reference.evaluate(
+            self.graph, given, None if reason is None else reference.recorder(state.context, reason)
+        )
+
+
+def _channels_last(tensor: Tensor) -> Tensor:
+    return with_strides(tensor, map_form(tensor.shape, tensor.dtype).strides)

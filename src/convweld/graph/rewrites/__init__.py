@@ -1,0 +1,65 @@
+"""Every rewrite, in the order in which they run. Each is a pure function.
+
+Those in `fuse` go by structure alone, so that a model's graph can be divided up before any size is known. Those in
+`specialize` go by sizes and by the device, and `rewrite_backward` works on the list of backward tasks.
+"""
+
+from collections.abc import Collection, Sequence
+from functools import partial
+
+from convweld.graph.nodes import Graph
+from convweld.graph.problem import Known
+from convweld.graph.rewrites import (
+    add,
+    depthwise_gradients,
+    epilogue,
+    gram,
+    layers,
+    masks,
+    precision,
+    problems,
+    remake,
+    squeeze_excite,
+    tails,
+)
+from convweld.graph.rewrites.changes import applied
+from convweld.runtime.schedule import Task
+
+
+def fuse(graph: Graph, needs_gradient: Collection[str] | None = None) -> Graph:
+    """Primitives that are left in the result are those that no kernel of ours takes."""
+    for rewrite in (
+        layers.convolution_before_norm,
+        layers.split_norm,
+        tails.activation,
+        squeeze_excite.gate,
+        tails.pool,
+        add.residual,
+        tails.activation,
+        partial(add.shortcut, needs_gradient=needs_gradient),
+    ):
+        graph = applied(graph, rewrite(graph))
+    return graph
+
+
+def specialize(graph: Graph, known: Known) -> tuple[Graph, dict[str, str]]:
+    """A fused graph with kernels' problems for settings; and by value, why a rewrite declined it."""
+    declined: dict[str, str] = {}
+    for rewrite in (
+        problems.describe,
+        precision.narrow,
+        precision.cast,
+        gram.main_path,
+        gram.shortcut,
+        epilogue.frozen_norm,
+    ):
+        changes = rewrite(graph, known)
+        declined |= {value: change for value, change in changes.items() if isinstance(change, str)}
+        graph = applied(graph, changes)
+    return graph, declined
+
+
+def rewrite_backward(tasks: Sequence[Task], graph: Graph, known: Known) -> Sequence[Task]:
+    for rewrite in (depthwise_gradients.join, masks.hand_over, remake.narrow_inputs):
+        tasks = rewrite(tasks, graph, known)
+    return tasks

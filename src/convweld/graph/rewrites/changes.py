@@ -1,0 +1,40 @@
+"""What a rewrite of a graph returns."""
+
+from convweld.graph.nodes import Graph, Node
+
+# By a node's output: the nodes that take its place, which may be none; or why the rewrite declined it.
+Changes = dict[str, tuple[Node, ...] | str]
+
+
+def applied(graph: Graph, changes: Changes) -> Graph:
+    nodes: list[Node] = []
+    for node in graph.nodes:
+        change = changes.get(node.output, "")
+        nodes += (node,) if isinstance(change, str) else change
+    return Graph(tuple(nodes))
+
+
+def absorbed(graph: Graph, norm: Node, *later: Node, **changed: object) -> Changes:
+    """A node that applies a norm takes these nodes in, and runs in the last one's place.
+
+    Ranks must agree on the order of their collectives even if one of them runs the reference, so a norm that they
+    share does not move past another.
+    """
+    if shares_statistics(graph, norm) and norms_between(graph, norm.output, later[-1].output):
+        return {}
+    return merged(norm, *later, **changed)
+
+
+def merged(norm: Node, *later: Node, **changed: object) -> Changes:
+    new = norm._replace(output=later[-1].output, parts=(*norm.parts, *later), **changed)  # type: ignore[arg-type]
+    return {**{node.output: () for node in (norm, *later)}, new.output: (new,)}
+
+
+def shares_statistics(graph: Graph, norm: Node) -> bool:
+    return graph.producers[norm.inputs["statistics"]].settings.group is not None
+
+
+def norms_between(graph: Graph, first: str, last: str) -> list[str]:
+    """The statistics that are taken after one value is made and before another."""
+    between = graph.nodes[graph.positions[first] + 1 : graph.positions[last]]
+    return [node.output for node in between if node.op == "statistics"]

@@ -1,0 +1,34 @@
+"""A convolution and its norm, in the pieces that kernels run.
+
+product      x, weight                              a convolution with no bias, which only a norm reads
+statistics   y, conv_bias, and a norm's other roles     stays in the norm's place, so running statistics keep order
+normalize    y, statistics                          changes nothing in place, so it can join the nodes after it
+"""
+
+from convweld.graph.nodes import Graph, Node
+from convweld.graph.rewrites.changes import Changes
+from convweld.ops.norm.problem import Tail
+
+
+def convolution_before_norm(graph: Graph) -> Changes:
+    """The bias only shifts the mean, so the norm takes it over."""
+    changes: Changes = {}
+    for norm in graph.nodes:
+        if norm.op == "norm" and (conv := graph.private(norm.inputs["x"], "conv")):
+            inputs = dict(conv.inputs)
+            if bias := inputs.pop("bias", None):
+                changes[norm.output] = (norm._replace(inputs={**norm.inputs, "conv_bias": bias}),)
+            changes[conv.output] = (Node("product", inputs, conv.output, conv.settings, (conv,)),)
+    return changes
+
+
+def split_norm(graph: Graph) -> Changes:
+    changes: Changes = {}
+    for norm in (node for node in graph.nodes if node.op == "norm"):
+        inputs, name = dict(norm.inputs), f"{norm.output}.statistics"
+        y = inputs.pop("x")
+        changes[norm.output] = (
+            Node("statistics", {"y": y, **inputs}, name, norm.settings, (norm,)),
+            Node("normalize", {"y": y, "statistics": name}, norm.output, Tail(), (norm,)),
+        )
+    return changes

@@ -1,0 +1,131 @@
+"""A norm's statistics, and the pass that applies them with all that joined it."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from convweld.graph.nodes import Node
+from convweld.graph.tasks.builder import Backward, Forward
+from convweld.ops.norm.passes import OP
+from convweld.ops.norm.problem import NormProblem
+from convweld.ops.pool import passes as pool_passes  # noqa: F401 (it registers kernels)
+from convweld.runtime.memory import map_form
+from convweld.runtime.schedule import Shown
+
+_PARAMETERS = ("conv_bias", "weight", "bias")
+
+
+def _applying_kernel(tasks: Forward, node: Node) -> str | None:
+    """What a recording shows for this norm. None if it shows with the convolution whose epilogue applies it."""
+    reader, role = tasks.graph.readers[node.output][0]
+    if tasks.graph.made_by(node.inputs.get("y"), "gram") or "y" not in node.inputs:
+        return None
+    if reader.op == "gate":
+        return "gate_apply"
+    return "norm_pool" if role == "statistics" and reader.settings.tail.pool else "norm_apply"
+
+
+def statistics(tasks: Forward, node: Node) -> None:
+    reads: dict[str, Any] = dict(node.inputs)
+    y = reads.pop("y", None)
+    if node.settings.settings.batch_statistics:
+        reads["moments"] = tasks.moments.get(y, f"{node.output}.moments")
+        if y not in tasks.moments:
+            tasks.task(node, OP, "moments", node.settings, {"y": y}, {"moments": reads["moments"]})
+    kernel = _applying_kernel(tasks, node)
+    shown = [Shown(OP, kernel, node.parts[0].output)] if kernel else []
+    tasks.task(node, OP, "statistics", node.settings, reads, {"statistics": node.output}, *shown)
+
+
+def forward(tasks: Forward, node: Node) -> None:
+    kept = {role: tasks.if_saved(f"{node.output}.{role}") for role in ("mask", "winners", "winning_y")}
+    problem = replace(node.settings, differentiable=any(kept.values()))
+    tasks.task(node, OP, "forward", problem, node.inputs, {**kept, "out": node.output})
+
+
+def needs_sums(tasks: Backward, statistics: Node) -> bool:
+    trains = any(tasks.needs(statistics.inputs.get(role)) for role in _PARAMETERS)
+    return trains or statistics.settings.settings.batch_statistics
+
+
+def parameter_gradients(tasks: Backward, statistics: Node) -> dict[str, str | None]:
+    """Destinations, by role, for the task that is about to be written."""
+    found = {}
+    for role in _PARAMETERS:
+        found[f"{role}_gradient"] = gradient = tasks.wanted(statistics.inputs.get(role))
+        tasks.give(statistics, statistics.inputs.get(role), gradient)
+    return found
+
+
+def terms(tasks: Backward, statistics: Node, sums: str) -> str | None:
+    """The parameters' gradients, and the terms of y's, which frozen statistics do not have."""
+    if not needs_sums(tasks, statistics):
+        return None
+    name = f"{statistics.output}.terms" if statistics.settings.settings.batch_statistics else None
+    writes = {"terms": name, **parameter_gradients(tasks, statistics)}
+    tasks.task(statistics, OP, "terms", statistics.settings, {"sums": sums, "statistics": statistics.output}, writes)
+    return name
+
+
+def show(tasks: Backward, kernel: str, *statistics: Node) -> None:
+    """Let the last task stand for these norms' backward in a recording."""
+    shown = (Shown(OP, kernel, each.parts[0].output) for each in statistics)
+    tasks.tasks[-1] = replace(tasks.tasks[-1], shown=(*tasks.tasks[-1].shown, *shown))
+
+
+def _through_pool(tasks: Backward, node: Node, gradient: str) -> None:
+    problem, y, statistics = node.settings, node.inputs["y"], tasks.graph.producers[node.inputs["statistics"]]
+    winners = tasks.value(f"{node.output}.winners", map_form(problem.output, torch.uint8))
+    reads, sums = {"gradient": gradient, "statistics": statistics.output}, f"{statistics.output}.sums"
+    if needs_sums(tasks, statistics):
+        winning_y = tasks.value(f"{node.output}.winning_y", map_form(problem.output, problem.dtype))
+        tasks.task(node, OP, "sums", problem, {**reads, "y": winning_y}, {"sums": sums})
+    found = terms(tasks, statistics, sums)
+    if dy := tasks.wanted(y if _reaches(tasks, y) else None):
+        tasks.task(
+            node, OP, "input_gradient", problem, {**reads, "y": y, "winners": winners, "terms": found}, {"dy": dy}
+        )
+    show(tasks, "norm_pool_input_gradient", statistics)
+    tasks.give(node, y, dy)
+
+
+def _reaches(tasks: Backward, y: str) -> bool:
+    """Whether anything reads y's gradient. A convolution's bias gets its own from the norm."""
+    conv = tasks.graph.made_by(y, "product")
+    return any(map(tasks.needs, conv.inputs.values())) if conv else tasks.needs(y)
+
+
+def through_norm(tasks: Backward, node: Node, problem: NormProblem, gradient: str) -> None:
+    """For a node with a normalize's roles."""
+    tail, y, residual = problem.tail, node.inputs["y"], node.inputs.get("residual")
+    norms = {role: tasks.graph.producers[value] for role, value in node.inputs.items() if role.endswith("statistics")}
+    reads = {**node.inputs, "gradient": gradient, "residual": residual if tail.rereads_residual else None}
+    reads["mask"] = tasks.value(f"{node.output}.mask", problem.mask) if tail.keeps_mask else None
+    sums = {role.replace("statistics", "sums"): f"{norm.output}.sums" for role, norm in norms.items()}
+    before = len(tasks.tasks)
+    if any(needs_sums(tasks, norm) for norm in norms.values()):
+        tasks.task(node, OP, "sums", problem, reads, sums)
+    # The later norm first, as in the reference, since ranks must agree on the order of their collectives.
+    for role, norm in sorted(norms.items(), key=lambda item: -tasks.graph.positions[item[1].output]):
+        reads[role.replace("statistics", "terms")] = terms(tasks, norm, f"{norm.output}.sums")
+    at_residual, passes_through = None, False
+    if residual and _reaches(tasks, residual) if tail.residual_normed else tasks.needs(residual):
+        passes_through = not tail.residual_normed and tail.after.name == "none" and tail.residual == problem.out_dtype
+        at_residual = gradient if passes_through else tasks.wanted(residual)
+    if _reaches(tasks, y) or (at_residual and not passes_through):
+        dy = tasks.new_gradient(y)
+        writes = {"dy": dy, "residual_gradient": None if passes_through else at_residual}
+        tasks.task(node, OP, "input_gradient", problem, reads, writes)
+        tasks.give(node, y, dy)
+    if len(tasks.tasks) > before:
+        show(tasks, "norm_input_gradient", *norms.values())
+    tasks.give(node, residual, at_residual, disposable=not passes_through)
+
+
+def backward(tasks: Backward, node: Node) -> None:
+    gradient = tasks.complete(node.output)
+    if node.settings.tail.pool:
+        _through_pool(tasks, node, gradient)
+    else:
+        through_norm(tasks, node, node.settings, gradient)

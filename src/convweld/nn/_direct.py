@@ -1,0 +1,62 @@
+"""Running a few known layers as a graph, with no capture."""
+
+import functools
+from typing import Any
+
+from torch import Tensor
+
+from convweld.graph.nodes import Graph, Node
+from convweld.graph.region import Region
+from convweld.graph.strides import restride, with_gradient_order
+from convweld.nn._layers import read_norm, read_window
+from convweld.nn._markers import NORM_ROLES
+from convweld.ops.common.tensors import is_channels_last, is_plain, is_transformed
+from convweld.ops.conv.problem import Window
+from convweld.ops.norm.problem import NormSettings
+
+_NCHW = (0, 1, 2, 3)
+
+
+@functools.lru_cache(maxsize=256)
+def _region(nodes: tuple[tuple[Any, ...], ...]) -> Region:
+    return Region(Graph(tuple(Node(op, dict(inputs), output, settings) for op, inputs, output, settings in nodes)))
+
+
+class Sketch:
+    """Each method adds a node, and returns the name of its output."""
+
+    def __init__(self, **maps: Tensor) -> None:
+        self._maps = maps
+        self._values: dict[str, Any] = {}
+        self._nodes: list[tuple[Any, ...]] = []
+
+    def node(self, op: str, settings: Any, given: Any = (), **inputs: str) -> str:
+        """`given` has pairs of a role and its tensor or number."""
+        output = f"{op}{len(self._nodes)}"
+        for role, value in given:
+            if value is not None:
+                self._values[inputs.setdefault(role, f"{output}.{role}")] = value
+        self._nodes.append((op, tuple(inputs.items()), output, settings))
+        return output
+
+    def conv(self, conv: Any, x: str) -> str:
+        return self.node("conv", Window(*read_window(conv)), (("weight", conv.weight), ("bias", conv.bias)), x=x)
+
+    def norm(self, module: Any, x: str) -> str:
+        norm = read_norm(module)
+        given = (
+            *zip(NORM_ROLES, norm.tensors, strict=True),
+            ("momentum", float(norm.momentum)),
+            ("eps", float(norm.eps)),
+        )
+        return self.node("norm", NormSettings(*norm.settings), given, x=x)
+
+    def run(self) -> Tensor:
+        """The output, and each map's gradient, have the layout of the map named "x"."""
+        region, maps = _region(tuple(self._nodes)), self._maps
+        restrides = is_plain(maps["x"]) and not is_channels_last(maps["x"]) and not is_transformed()
+        if restrides:
+            maps = {name: with_gradient_order(tensor, _NCHW) for name, tensor in maps.items()}
+        values: dict[str, Any] = self._values | maps
+        out = region([values[name] for name in region.graph.inputs], [values[name] for name in region.graph.scalars])
+        return restride(out, _NCHW) if restrides else out

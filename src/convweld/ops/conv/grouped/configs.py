@@ -1,0 +1,68 @@
+"""Pure rules: which grouped convolutions our kernels serve, and their tiles."""
+
+import math
+from typing import NamedTuple
+
+from convweld.ops.conv.configs import INDEX_LIMIT, keeps_weights_shared, steps_a_program
+from convweld.ops.conv.problem import ConvProblem
+
+_WIDEST = 64  # nine square matrices of this side take a third of the shared memory
+_FEWEST_STEPS = 6  # a shorter program would spend more on its weights than on its pixels
+
+
+class Tile(NamedTuple):
+    pixels: int
+    lanes: int  # a bundle's channels, rounded up
+    threads: int
+    stages: int
+    programs_per_processor: int
+
+
+def _narrowest_bundle(problem: ConvProblem) -> int:
+    """Whole groups that fill whole 16-byte vectors."""
+    return math.lcm(problem.weight[1], 8)
+
+
+def bundle(problem: ConvProblem, tile: Tile) -> int:
+    """As many channels as the lanes hold. Only the weight gradient's tile may have fewer lanes than that."""
+    narrowest = _narrowest_bundle(problem)
+    return max(tile.lanes // narrowest, 1) * narrowest
+
+
+def part_steps(problem: ConvProblem, tile: Tile, walks: int, steps: int) -> int:
+    return steps_a_program(tile.programs_per_processor * problem.device.processors, walks, steps, _FEWEST_STEPS)
+
+
+def refusals(problem: ConvProblem) -> list[str]:
+    (batch, channels, height, width), filters = problem.input, problem.weight[0]
+    padded = [side + sum(pair) + 2 for side, pair in zip((height, width), problem.padding, strict=True)]
+    faults = {
+        "off Hopper": not keeps_weights_shared(problem.device),
+        "in float32": problem.dtype.itemsize != 2,
+        "other than an undilated 3×3 at stride 1 or 2": (
+            problem.weight[2:] != (3, 3) or problem.dilation != (1, 1) or problem.stride not in ((1, 1), (2, 2))
+        ),
+        "that changes the channel count": filters != channels,
+        "with wide or odd groups": channels % 8 or _narrowest_bundle(problem) > _WIDEST,
+        "that adds onto a gradient or applies a norm": problem.accumulates or problem.epilogue or problem.masked,
+        "too large for 32-bit indices": max(batch * math.prod(padded), math.prod(problem.weight)) > INDEX_LIMIT,
+    }
+    return [f"grouped convolution {fault}" for fault, applies in faults.items() if applies][:1]
+
+
+def vendor_advantages(problem: ConvProblem) -> list[str]:
+    return ["the vendor is faster on groups this wide"] if problem.weight[1] == _WIDEST else []
+
+
+def tile(problem: ConvProblem, stage: str) -> Tile:
+    """Measured on Hopper. Forward takes narrower tiles than the data gradient, since its moments need registers."""
+    narrowest, strided = _narrowest_bundle(problem), problem.stride != (1, 1)
+    if stage == "weight_gradient":
+        return Tile(64, 16, 128, 3, 4) if narrowest <= 16 else Tile(32, 32, 128, 3, 2)
+    if narrowest > 32:
+        return Tile(64, 64, 128, 2, 2) if strided else Tile(128, 64, 256, 2, 1)
+    if stage == "data_gradient":
+        return Tile(128, 32, 256, 3, 2) if strided or 32 % narrowest == 0 else Tile(64, 32, 128, 2, 4)
+    if strided:
+        return Tile(64, 32, 128, 3, 3) if narrowest <= 16 else Tile(64, 32, 128, 2, 12)
+    return Tile(64, 16, 128, 4, 3) if narrowest <= 16 else Tile(64, 32, 128, 3, 3)

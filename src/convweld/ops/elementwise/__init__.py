@@ -1,0 +1,1 @@
+"""Activations, their masks, adds and copies."""

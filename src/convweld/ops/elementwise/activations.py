@@ -1,0 +1,38 @@
+"""The activations as data, and in plain PyTorch: the specification of `kernels/activations.py`."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+
+class Activation(NamedTuple):
+    name: str = "none"
+    slope: float = 0.0  # leaky_relu's
+
+
+ACTIVATIONS = ("relu", "relu6", "silu", "hardswish", "gelu", "gelu_tanh", "leaky_relu")
+SQUASHES = ("sigmoid", "hardsigmoid")  # which only a gate applies
+# One bit says what these do to a gradient.
+MASKED = ("relu", "relu6", "leaky_relu")
+# And these stop it or leave it alone, so that doing it twice changes nothing.
+ZEROING = ("relu", "relu6")
+_FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "relu": F.relu,
+    "relu6": F.relu6,
+    "silu": F.silu,
+    "hardswish": F.hardswish,
+    "gelu": F.gelu,
+    "sigmoid": torch.sigmoid,
+    "hardsigmoid": F.hardsigmoid,
+}
+
+
+def activate(value: Tensor, act: Activation) -> Tensor:
+    if act.name == "leaky_relu":
+        return F.leaky_relu(value, act.slope)
+    if act.name == "gelu_tanh":
+        return F.gelu(value, approximate="tanh")
+    return value if act.name == "none" else _FUNCTIONS[act.name](value)

@@ -1,0 +1,80 @@
+"""Device functions for the activations, each way."""
+
+import triton
+import triton.language as tl
+
+from convweld.ops.common.kernels import INTERPRETED, on_nvidia
+
+_SIGMOID = tl.constexpr("ex2.approx.ftz.f32 $0, $1; add.f32 $0, $0, 1.0; rcp.approx.ftz.f32 $0, $0;")
+
+
+@triton.jit
+def _sigmoid(value: tl.tensor) -> tl.tensor:
+    if INTERPRETED or not on_nvidia():
+        return tl.fdiv(1.0, 1.0 + tl.exp(-value))
+    else:  # the same two approximations, without the ten instructions that keep results below 1e-38
+        return tl.inline_asm_elementwise(_SIGMOID, "=f,f", [value * -1.4426950408889634], tl.float32, True, 1)
+
+
+@triton.jit
+def activate(value: tl.tensor, ACT: tl.constexpr) -> tl.tensor:
+    """ACT is (name, slope). NaN passes through."""
+    if ACT[0] == "relu":
+        value = tl.maximum(value, 0.0, propagate_nan=tl.PropagateNan.ALL)
+    elif ACT[0] == "relu6":
+        value = tl.clamp(value, 0.0, 6.0, propagate_nan=tl.PropagateNan.ALL)
+    elif ACT[0] == "leaky_relu":
+        value = tl.where(value > 0.0, value, value * ACT[1])
+    elif ACT[0] == "silu":
+        value = value * _sigmoid(value)
+    elif ACT[0] == "hardswish":
+        value = value * tl.minimum(tl.maximum(value + 3.0, 0.0), 6.0) * (1.0 / 6.0)
+    elif ACT[0] == "gelu":
+        value = 0.5 * value * (1.0 + tl.erf(value * 0.7071067811865476))
+    elif ACT[0] == "gelu_tanh":
+        value = value * _sigmoid(1.5957691216057308 * value * (1.0 + 0.044715 * value * value))
+    elif ACT[0] == "sigmoid":
+        value = _sigmoid(value)
+    elif ACT[0] == "hardsigmoid":
+        value = tl.clamp(value + 3.0, 0.0, 6.0, propagate_nan=tl.PropagateNan.ALL) * (1.0 / 6.0)
+    return value
+
+
+@triton.jit
+def is_flat(value: tl.tensor, ACT: tl.constexpr) -> tl.tensor:
+    """Where a piecewise-linear activation stops or damps the gradient."""
+    if ACT[0] == "relu6":
+        return (value <= 0.0) | (value >= 6.0)
+    else:
+        return value <= 0.0
+
+
+@triton.jit
+def through_mask(gradient: tl.tensor, flat: tl.tensor, ACT: tl.constexpr) -> tl.tensor:
+    if ACT[0] == "leaky_relu":
+        return tl.where(flat, gradient * ACT[1], gradient)
+    else:
+        return tl.where(flat, 0.0, gradient)
+
+
+@triton.jit
+def through_activation(gradient: tl.tensor, value: tl.tensor, ACT: tl.constexpr) -> tl.tensor:
+    """The gradient at an activation's input `value`."""
+    if ACT[0] == "silu":
+        gate = _sigmoid(value)
+        gradient *= gate * (1.0 + value * (1.0 - gate))
+    elif ACT[0] == "hardswish":
+        gradient = tl.where(value <= -3.0, 0.0, tl.where(value < 3.0, gradient * (value * (1.0 / 3.0) + 0.5), gradient))
+    elif ACT[0] == "gelu":
+        density = 0.3989422804014327 * tl.exp(-0.5 * value * value)
+        gradient *= 0.5 * (1.0 + tl.erf(value * 0.7071067811865476)) + value * density
+    elif ACT[0] == "gelu_tanh":
+        gate = _sigmoid(1.5957691216057308 * value * (1.0 + 0.044715 * value * value))
+        gradient *= gate * (1.0 + value * (1.0 - gate) * 1.5957691216057308 * (1.0 + 0.134145 * value * value))
+    elif ACT[0] == "sigmoid":
+        gradient *= _sigmoid(value) * _sigmoid(-value)
+    elif ACT[0] == "hardsigmoid":
+        gradient = tl.where(tl.abs(value) < 3.0, gradient * (1.0 / 6.0), 0.0)
+    elif ACT[0] != "none":
+        gradient = through_mask(gradient, is_flat(value, ACT), ACT)
+    return gradient

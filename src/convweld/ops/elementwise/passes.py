@@ -1,0 +1,42 @@
+"""Copies and adds between kernels. PyTorch's own run at the speed of memory, so they are the only back end."""
+
+from dataclasses import dataclass
+
+import torch
+
+from convweld.runtime.device import Device
+from convweld.runtime.memory import Form
+from convweld.runtime.registry import Kernel, registry
+from convweld.runtime.steps import Plan, Step
+
+OP = "elementwise"
+
+
+@dataclass(frozen=True)
+class CopyProblem:
+    device: Device
+    target: Form
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.target.dtype
+
+    @property
+    def layout(self) -> str:
+        return "any"
+
+
+def copy(problem: CopyProblem) -> Plan:
+    return Plan("copy", ("x",), ("out",), {"out": problem.target}, (Step(torch.Tensor.copy_, ("out", "x")),))
+
+
+def _add_into(x: torch.Tensor, z: torch.Tensor, out: torch.Tensor) -> None:
+    torch.add(x, z, out=out)
+
+
+def add(problem: CopyProblem) -> Plan:
+    return Plan("add", ("x", "z"), ("out",), {"out": problem.target}, (Step(_add_into, ("x", "z", "out")),))
+
+
+registry.register(Kernel(OP, "copy", "reference", "copy", copy))
+registry.register(Kernel(OP, "add", "reference", "add", add))

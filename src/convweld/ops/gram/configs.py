@@ -1,0 +1,46 @@
+"""Pure rules: where the Gram form is possible, where it pays, and its tile shapes."""
+
+from convweld.ops.common.sizes import fitting_block, power_of_two
+from convweld.ops.conv import configs as conv_configs
+from convweld.ops.conv.configs import Tile, fitted
+from convweld.ops.conv.geometry import is_pointwise
+from convweld.ops.elementwise.activations import MASKED
+from convweld.ops.gram.problem import GramProblem
+
+MOST_CHANNELS = 256  # the small kernels hold a whole row of the weight, or column of a C×C matrix, in registers
+
+
+def pays(problem: GramProblem) -> bool:
+    """It spares five passes over the output and adds C×C work and two passes over the input."""
+    rows, filters, channels = problem.norm.rows, problem.filters, problem.channels
+    spills_from_l2 = rows * filters * problem.dtype.itemsize >= problem.device.l2_bytes // 2
+    return filters >= 3 * channels and rows >= 192 * channels and spills_from_l2
+
+
+def refusals(problem: GramProblem) -> list[str]:
+    tail, reasons = problem.norm.tail, conv_configs.refusals(problem.conv)
+    if not is_pointwise(problem.conv) or problem.channels > MOST_CHANNELS:
+        reasons.append(f"not a 1×1 convolution at stride 1 from at most {MOST_CHANNELS} channels")
+    if tail.after.name not in (*MASKED, "none") or tail.act.name != "none" or tail.scaled or tail.pool:
+        reasons.append("backward needs more than a mask")
+    if problem.norm.out_dtype != problem.dtype or tail.residual not in (None, problem.dtype):
+        reasons.append("the output or the residual has another dtype")
+    return reasons or ([] if pays(problem) else ["too small or too narrow to gain"])
+
+
+def pairs(main: GramProblem, shortcut: GramProblem) -> bool:
+    """Whether one kernel can hold both layers' weights, which a shortcut needs to take this form too."""
+    return main.channels == shortcut.channels <= 128 and conv_configs.streams(main.conv, "forward")
+
+
+def gram_tile(problem: GramProblem) -> Tile:
+    side = max(16, min(power_of_two(problem.channels), 128))
+    if side == 128:
+        return fitted(problem.conv, Tile(side, side, 64, 256, 4, 1))
+    return fitted(problem.conv, Tile(side, side, 128, 128, 3, 2) if side == 64 else Tile(side, side, 256, 128, 2, 4))
+
+
+def data_gradient_tile(problem: GramProblem) -> Tile:
+    columns = fitting_block(problem.channels, 16, 128)
+    depth, stages = (32, 4) if problem.channels <= 32 else (64, 3)
+    return fitted(problem.conv, Tile(128, columns, depth, 256 if columns == 128 else 128, stages, registers=128))

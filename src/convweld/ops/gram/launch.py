@@ -1,0 +1,95 @@
+"""A Gram layer's plans. Batch norm's finalize follows the first."""
+
+from convweld.ops.common.sizes import alignment, ceil_div, power_of_two
+from convweld.ops.conv import configs as conv_configs
+from convweld.ops.conv import launch as conv_launch
+from convweld.ops.gram import configs
+from convweld.ops.gram.kernels import backward, forward
+from convweld.ops.gram.problem import GramProblem
+from convweld.ops.norm.launch import PARAMETER_GRADIENTS
+from convweld.runtime.launcher import Launch
+from convweld.runtime.memory import Form, map_form, table_form
+from convweld.runtime.steps import Length, Plan, Step
+
+
+def _sizes(problem: GramProblem) -> dict[str, int]:
+    return {"rows": problem.norm.rows, "channels": problem.channels, "filters": problem.filters}
+
+
+def _whole_row(problem: GramProblem) -> int:
+    return max(16, power_of_two(problem.channels))
+
+
+def moments(problem: GramProblem) -> Plan:
+    """The moments of the y that is never stored, and the spread that backward needs."""
+    device, rows, channels, filters = problem.device, problem.norm.rows, problem.channels, problem.filters
+    tile = configs.gram_tile(problem)
+    tiles = ceil_div(channels, tile.rows) ** 2
+    parts = conv_configs.parts(problem.conv, tile, tiles, ceil_div(rows, 4 * tile.depth))
+    products = Launch(
+        forward.fold_gram, device, (tiles, parts), rows=rows, channels=channels, ONE_TILE=tiles == 1,
+        ALIGN=alignment(channels), BLOCK_ROWS=tile.depth, BLOCK_CHANNELS=tile.rows,
+        **conv_launch.options(problem.conv, tile),
+    )  # fmt: skip
+    total = conv_launch.sum_of_parts(device, parts, (channels + 2, channels, 1, 1), (channels, 1, 0, 0))
+    project = Launch(
+        forward.fold_moments, device, (ceil_div(filters, 32), ceil_div(channels, 32)), **_sizes(problem),
+        PRECISION="tf32x3" if device.kind == "cuda" else "ieee", ALIGN=alignment(channels), BLOCK=32,
+        num_warps=device.warps(128),
+    )  # fmt: skip
+    buffers = {
+        "parts": table_form(parts, channels + 2, channels),
+        "gram": table_form(channels + 2, channels),
+        "moments": table_form(project.grid[1], 3, filters),
+        "spread": problem.spread,
+    }
+    writes = ("moments", "spread")
+    steps = (Step(products, ("x", "parts")), Step(total, ("parts", "gram")), Step(project, ("gram", "w", *writes)))
+    return Plan("fold_moments", ("x", "w"), writes, buffers, steps)
+
+
+def weight_gradient(problem: GramProblem) -> Plan:
+    """From the masked gradient `dy`: the parameters' gradients, and the matrix and terms for the input's."""
+    conv, channels, filters, whole_row = problem.conv, problem.channels, problem.filters, _whole_row(problem)
+    products = conv_launch.weight_products(conv)
+    parts = products.run.grid[1]
+    finish = Launch(
+        backward.fold_weight_gradient, problem.device, (filters,), **_sizes(problem),
+        filter_stride=conv.weight_strides[0], channel_stride=conv.weight_strides[1], ALIGN=alignment(channels),
+        BLOCK_PARTS=4096 // whole_row, BLOCK_CHANNELS=whole_row, num_warps=problem.device.warps(128),
+    )  # fmt: skip
+    buffers = {
+        "parts": conv_launch.parts_form(conv, parts, (1, channels)),
+        "sums": table_form(parts, filters),
+        "matrix": table_form(filters + 2 * channels, channels, dtype=problem.dtype),
+        "dw": Form(conv.weight, conv.weight_strides, conv.weight_dtype),
+    }
+    if problem.norm.settings.batch_statistics:
+        buffers["terms"] = table_form(2 * filters + channels)
+    reads, writes = ("w", "statistics", "spread"), ("matrix", "terms", "dw", *PARAMETER_GRADIENTS)
+    steps = (products, Step(finish, ("parts", "sums", *reads, *writes, Length("parts"))))
+    return Plan("fold_weight_gradient", ("x", "dy", *reads), writes, buffers, steps)
+
+
+def data_gradient(problem: GramProblem) -> Plan:
+    """Completes the matrix and the terms in place, and then multiplies."""
+    device, channels, filters = problem.device, problem.channels, problem.filters
+    steps = []
+    if problem.norm.settings.batch_statistics:
+        correction = Launch(
+            backward.fold_correction, device, (ceil_div(channels, 16),), channels=channels, filters=filters,
+            TF32=device.kind == "cuda", ALIGN=alignment(channels), BLOCK_FILTERS=64 if device.capability >= 90 else 16,
+            BLOCK_CHANNELS=_whole_row(problem), BLOCK_COLUMNS=16, num_warps=device.warps(128), num_stages=3,
+        )  # fmt: skip
+        steps.append(Step(correction, ("w", "spread", "matrix", "terms")))
+    tile = configs.data_gradient_tile(problem)
+    programs = ceil_div(problem.norm.rows, tile.rows) * ceil_div(channels, tile.columns)
+    product = Launch(
+        backward.fold_data_gradient, device, (programs,), **_sizes(problem), OUT_PITCH=problem.conv.pitch,
+        ALIGN=alignment(channels, filters), BLOCK_ROWS=tile.rows, BLOCK_COLUMNS=tile.columns, BLOCK_DEPTH=tile.depth,
+        **conv_launch.options(problem.conv, tile),
+    )  # fmt: skip
+    reads = ("dy", "x", "matrix", "terms", "onto")
+    steps.append(Step(product, (*reads, "dx")))
+    buffers = {"dx": map_form(problem.conv.input, problem.dtype, problem.conv.pitch)}
+    return Plan("fold_data_gradient", (*reads, "w", "spread"), ("dx",), buffers, tuple(steps))

@@ -1,0 +1,41 @@
+"""The description of a Gram layer."""
+
+from dataclasses import dataclass
+
+import torch
+
+from convweld.ops.conv.problem import ConvProblem
+from convweld.ops.norm.problem import NormProblem
+from convweld.runtime.device import Device
+from convweld.runtime.memory import Form, table_form
+
+
+@dataclass(frozen=True)
+class GramProblem:
+    conv: ConvProblem
+    norm: NormProblem
+
+    @property
+    def spread(self) -> Form:
+        """What the moments leave for backward: W Σ, and the input's mean."""
+        return table_form(self.filters + 1, self.channels)
+
+    @property
+    def device(self) -> Device:
+        return self.conv.device
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.conv.dtype
+
+    @property
+    def layout(self) -> str:
+        return self.conv.layout
+
+    @property
+    def channels(self) -> int:
+        return self.conv.input[1]
+
+    @property
+    def filters(self) -> int:
+        return self.conv.weight[0]

@@ -1,0 +1,55 @@
+"""Launch shapes for batch norm's kernels."""
+
+from typing import NamedTuple
+
+from convweld.ops.common.sizes import ceil_div, fitting_block
+from convweld.ops.norm.problem import NormProblem
+
+
+class Tile(NamedTuple):
+    elements: int  # rows × channels
+    threads: int
+    programs_per_processor: int = 0  # for kernels that loop over rows
+    widest: int = 128  # channels
+    stages: int = 1  # of that loop's pipeline
+
+
+class Layout(NamedTuple):
+    rows: int
+    channels: int
+    warps: int
+    grid: tuple[int, int]  # row programs, channel tiles
+
+
+MOMENTS = Tile(2048, 128, programs_per_processor=4, stages=5)
+
+
+def elementwise_tile(problem: NormProblem) -> Tile:
+    return Tile(2048, 128, widest=32 if problem.channels % 64 else 128)
+
+
+def sums_tile(problem: NormProblem) -> Tile:
+    """As many programs as stay resident, which the registers of each kind of tail decide."""
+    tail = problem.tail
+    if tail.rereads_residual:
+        return Tile(1024, 128, programs_per_processor=4)
+    if tail.keeps_mask:
+        return Tile(2048, 256, programs_per_processor=4)
+    if problem.channels % 64:
+        return Tile(1024, 128, programs_per_processor=6, widest=32 if problem.channels < 128 else 64, stages=3)
+    return Tile(2048, 128, programs_per_processor=3, stages=3)
+
+
+def lay_out(problem: NormProblem, rows: int, tile: Tile) -> Layout:
+    block_channels = fitting_block(problem.channels, 16, tile.widest)
+    block_rows = tile.elements // block_channels
+    channel_tiles, row_programs = ceil_div(problem.channels, block_channels), ceil_div(rows, block_rows)
+    if tile.programs_per_processor:
+        resident = tile.programs_per_processor * problem.device.processors
+        row_programs = min(row_programs, max(1, resident // channel_tiles))
+    return Layout(block_rows, block_channels, problem.device.warps(tile.threads), (row_programs, channel_tiles))
+
+
+def finalize_block(problem: NormProblem) -> tuple[int, int]:
+    """(parts, channels) of a finalize program. Few channels come with many parts, and need many programs."""
+    return (512, 4) if problem.channels <= 256 and problem.device.is_gpu else (64, 16)

@@ -1,0 +1,220 @@
+"""Batch norm backward. With g the gradient at the norm's output: per-channel sums of g and g·(y − mean), a finalize,
+and dy = scale·g + slope·(y − mean) + offset."""
+
+import triton
+import triton.language as tl
+
+from convweld.ops.common.kernels import aligned, narrow, pitch_of, program_tile
+from convweld.ops.elementwise.kernels.activations import activate, through_activation, through_mask
+from convweld.ops.elementwise.kernels.masks import load_mask
+from convweld.ops.norm.kernels.statistics import COUNT, INVERSE_DEVIATION, SCALE, load_norm, normalize, per_channel
+from convweld.runtime.launcher import Unaligned, kernel
+
+
+@triton.jit
+def _through_tail(
+    gradient_ptr: tl.tensor,
+    y_ptr: tl.tensor,
+    norm: tl.tuple,
+    residual_ptr: tl.tensor,
+    residual_norm: tl.tuple,
+    sample_scale_ptr: tl.tensor,
+    mask_ptr: tl.tensor,
+    row: tl.tensor,
+    rows: tl.tensor,
+    channel: tl.tensor,
+    channels: tl.tensor,
+    sample_rows: tl.tensor,
+    ACT: tl.constexpr,
+    AFTER: tl.constexpr,
+    RESIDUAL_NORMED: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """One tile's gradient at the norm's output and y; then its gradient at the add and the residual's own y.
+
+    Activations are recomputed from y, which is read anyway. Gradients outside the map are zero.
+    """
+    inside = (row < rows) & (channel < channels)
+    offset = row.to(tl.int64) * channels + channel
+    at_add = tl.load(gradient_ptr + offset, mask=inside, other=0.0).to(tl.float32)
+    y = tl.load(y_ptr + offset, mask=inside, other=0.0).to(tl.float32)
+    normed = normalize(y, norm)
+    sample_scale = 1.0
+    if sample_scale_ptr is not None:
+        sample_scale = tl.load(sample_scale_ptr + row // sample_rows, mask=row < rows, other=0.0).to(tl.float32)
+    residual_y = y
+    if residual_ptr is not None:
+        residual_y = tl.load(residual_ptr + offset, mask=inside, other=0.0).to(tl.float32)
+        residual = normalize(residual_y, residual_norm) if RESIDUAL_NORMED else residual_y
+        at_add = through_activation(at_add, activate(normed, ACT) * sample_scale + residual, AFTER)
+    elif mask_ptr is not None:
+        at_add = through_mask(at_add, load_mask(mask_ptr, row, rows, channels, channel.shape[1]), AFTER)
+    return through_activation(at_add * sample_scale, normed, ACT), y, at_add, residual_y
+
+
+@triton.jit
+def _store_sums(
+    sums_ptr: tl.tensor, part: tl.tensor, channel: tl.tensor, channels: tl.tensor, plain: tl.tensor, centred: tl.tensor
+) -> None:
+    at = sums_ptr + part.to(tl.int64) * 2 * channels + channel
+    tl.store(at, tl.sum(plain, 0, keep_dims=True), mask=channel < channels)
+    tl.store(at + channels, tl.sum(centred, 0, keep_dims=True), mask=channel < channels)
+
+
+@kernel
+def norm_gradient_sums(
+    gradient_ptr: tl.tensor,
+    y_ptr: tl.tensor,
+    statistics_ptr: tl.tensor,
+    residual_ptr: tl.tensor,
+    residual_statistics_ptr: tl.tensor,
+    sample_scale_ptr: Unaligned,
+    mask_ptr: tl.tensor,
+    sums_ptr: tl.tensor,
+    residual_sums_ptr: tl.tensor,
+    rows: tl.int32,
+    channels: tl.int32,
+    sample_rows: tl.int32,
+    parts: tl.int32,
+    STAGES: tl.constexpr,
+    ACT: tl.constexpr,
+    AFTER: tl.constexpr,
+    ALIGN: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr,
+    BLOCK_CHANNELS: tl.constexpr,
+) -> None:
+    # Reads the gradient, y, and the mask or the residual; writes [parts, 2, channels] sums for each norm. Each program
+    # takes every `parts`-th tile of rows and keeps its sums in registers until the end.
+    NORMED: tl.constexpr = residual_statistics_ptr is not None
+    channels = aligned(channels, ALIGN)
+    part, channel = program_tile(channels, BLOCK_CHANNELS)
+    norm = load_norm(statistics_ptr, channel, channels)
+    residual_norm = load_norm(residual_statistics_ptr, channel, channels) if NORMED else norm
+    plain = tl.zeros((BLOCK_ROWS, BLOCK_CHANNELS), tl.float32)
+    centred, residual_plain, residual_centred = plain, plain, plain
+    for start in tl.range(part * BLOCK_ROWS, rows, parts * BLOCK_ROWS, num_stages=STAGES):
+        row = start + tl.arange(0, BLOCK_ROWS)[:, None]
+        at_norm, y, at_add, residual_y = _through_tail(
+            gradient_ptr, y_ptr, norm, residual_ptr, residual_norm, sample_scale_ptr, mask_ptr,
+            row, rows, channel, channels, sample_rows, ACT, AFTER, NORMED,
+        )  # fmt: skip
+        plain += at_norm
+        centred += at_norm * (y - norm[0])
+        if NORMED:
+            residual_plain += at_add
+            residual_centred += at_add * (residual_y - residual_norm[0])
+    _store_sums(sums_ptr, part, channel, channels, plain, centred)
+    if NORMED:
+        _store_sums(residual_sums_ptr, part, channel, channels, residual_plain, residual_centred)
+
+
+@triton.jit
+def _store_optional(vector_ptr: tl.tensor, channel: tl.tensor, channels: tl.tensor, value: tl.tensor) -> None:
+    if vector_ptr is not None:
+        tl.store(vector_ptr + channel, narrow(value, vector_ptr.dtype.element_ty), mask=channel < channels)
+
+
+@kernel
+def norm_gradient_finalize(
+    sums_ptr: tl.tensor,
+    statistics_ptr: tl.tensor,
+    terms_ptr: tl.tensor,
+    conv_bias_gradient_ptr: tl.tensor,
+    weight_gradient_ptr: tl.tensor,
+    bias_gradient_ptr: tl.tensor,
+    parts: tl.int32,
+    channels: tl.int32,
+    BLOCK_PARTS: tl.constexpr,
+    BLOCK_CHANNELS: tl.constexpr,
+) -> None:
+    # Adds the parts in a fixed order. Writes the parameters' gradients and the [2, channels] terms, slope and offset.
+    # The terms are linear in the sums, so ranks that share statistics simply add theirs.
+    channel = tl.program_id(0) * BLOCK_CHANNELS + tl.arange(0, BLOCK_CHANNELS)
+    plains = tl.zeros((BLOCK_PARTS, BLOCK_CHANNELS), tl.float32)
+    centreds = tl.zeros((BLOCK_PARTS, BLOCK_CHANNELS), tl.float32)
+    for start in range(0, parts, BLOCK_PARTS):
+        part = start + tl.arange(0, BLOCK_PARTS)[:, None]
+        inside = (part < parts) & (channel[None, :] < channels)
+        at = sums_ptr + part.to(tl.int64) * 2 * channels + channel[None, :]
+        plains += tl.load(at, mask=inside, other=0.0)
+        centreds += tl.load(at + channels, mask=inside, other=0.0)
+    scale = per_channel(statistics_ptr, SCALE, channel, channels)
+    inverse_deviation = per_channel(statistics_ptr, INVERSE_DEVIATION, channel, channels)
+    bias_gradient = tl.sum(plains, 0)
+    weight_gradient = tl.sum(centreds, 0) * inverse_deviation
+    _store_optional(weight_gradient_ptr, channel, channels, weight_gradient)
+    _store_optional(bias_gradient_ptr, channel, channels, bias_gradient)
+    if terms_ptr is not None:
+        share = -scale / per_channel(statistics_ptr, COUNT, channel, channels)
+        _store_optional(terms_ptr, channel, channels, share * inverse_deviation * weight_gradient)
+        _store_optional(terms_ptr + channels, channel, channels, share * bias_gradient)
+        scale = tl.zeros_like(scale)  # the mean takes the convolution's bias away again
+    _store_optional(conv_bias_gradient_ptr, channel, channels, scale * bias_gradient)
+
+
+@triton.jit
+def load_terms(terms_ptr: tl.tensor, channel: tl.tensor, channels: tl.tensor) -> tl.tuple:
+    """Slope and offset. Frozen statistics have none."""
+    if terms_ptr is None:
+        return (channel,)
+    else:
+        return per_channel(terms_ptr, 0, channel, channels), per_channel(terms_ptr, 1, channel, channels)
+
+
+@triton.jit
+def through_norm(gradient: tl.tensor, y: tl.tensor, norm: tl.tuple, terms: tl.tuple) -> tl.tensor:
+    """The gradient at y."""
+    gradient *= norm[1]
+    if len(terms) == 2:
+        gradient += terms[0] * (y - norm[0]) + terms[1]
+    return gradient
+
+
+@kernel
+def norm_input_gradient(
+    gradient_ptr: tl.tensor,
+    y_ptr: tl.tensor,
+    statistics_ptr: tl.tensor,
+    residual_ptr: tl.tensor,
+    residual_statistics_ptr: tl.tensor,
+    sample_scale_ptr: Unaligned,
+    mask_ptr: tl.tensor,
+    terms_ptr: tl.tensor,
+    residual_terms_ptr: tl.tensor,
+    y_gradient_ptr: tl.tensor,
+    residual_gradient_ptr: tl.tensor,
+    activated_ptr: tl.tensor,
+    rows: tl.int32,
+    channels: tl.int32,
+    sample_rows: tl.int32,
+    ACT: tl.constexpr,
+    AFTER: tl.constexpr,
+    OUT_PITCH: tl.constexpr,
+    ALIGN: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr,
+    BLOCK_CHANNELS: tl.constexpr,
+) -> None:
+    # Reads what the sums read, and writes the gradients of y and of the residual. One tile a program, last rows first:
+    # the sums ended there, so those are still in the L2 cache. If the next layer did not keep this one's output, that
+    # is written again.
+    NORMED: tl.constexpr = residual_statistics_ptr is not None
+    channels = aligned(channels, ALIGN)
+    part, channel = program_tile(channels, BLOCK_CHANNELS)
+    row = (tl.cdiv(rows, BLOCK_ROWS) - 1 - part) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)[:, None]
+    norm = load_norm(statistics_ptr, channel, channels)
+    residual_norm = load_norm(residual_statistics_ptr, channel, channels) if NORMED else norm
+    at_norm, y, at_add, residual_y = _through_tail(
+        gradient_ptr, y_ptr, norm, residual_ptr, residual_norm, sample_scale_ptr, mask_ptr,
+        row, rows, channel, channels, sample_rows, ACT, AFTER, NORMED,
+    )  # fmt: skip
+    inside = (row < rows) & (channel < channels)
+    offset = row.to(tl.int64) * channels + channel
+    at_y = through_norm(at_norm, y, norm, load_terms(terms_ptr, channel, channels))
+    destination = row.to(tl.int64) * pitch_of(channels, OUT_PITCH) + channel
+    tl.store(y_gradient_ptr + destination, narrow(at_y, y_gradient_ptr.dtype.element_ty), mask=inside)
+    if activated_ptr is not None:
+        activated = narrow(activate(normalize(y, norm), ACT), activated_ptr.dtype.element_ty)
+        tl.store(activated_ptr + offset, activated, mask=inside)
+    if residual_gradient_ptr is not None:
+        if NORMED:
+            at_add = through_norm(at_add, residual_y, residual_norm, load_terms(residual_terms_ptr, channel, channels))
+        tl.store(residual_gradient_ptr + offset, narrow(at_add, residual_gradient_ptr.dtype.element_ty), mask=inside)

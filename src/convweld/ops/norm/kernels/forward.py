@@ -1,0 +1,187 @@
+"""Batch norm forward: moments, finalize, and the pass that applies the norm and its tail."""
+
+import triton
+import triton.language as tl
+
+from convweld.ops.common.kernels import aligned, narrow, pitch_of, program_tile, store_moments
+from convweld.ops.elementwise.kernels.activations import activate, is_flat
+from convweld.ops.elementwise.kernels.masks import store_mask
+from convweld.ops.norm.kernels.statistics import COUNT, INVERSE_DEVIATION, MEAN, SCALE, SHIFT, load_norm, normalize
+from convweld.runtime.launcher import Unaligned, kernel
+
+
+@kernel
+def norm_moments(
+    y_ptr: tl.tensor,
+    moments_ptr: tl.tensor,
+    rows: tl.int32,
+    channels: tl.int32,
+    parts: tl.int32,
+    STAGES: tl.constexpr,
+    ALIGN: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr,
+    BLOCK_CHANNELS: tl.constexpr,
+) -> None:
+    # Reads y once. Each program takes every `parts`-th tile of rows and keeps its sums in registers until the end.
+    # They are taken around its first row, so that squares of data far from zero do not swamp the variance.
+    channels = aligned(channels, ALIGN)
+    part, channel = program_tile(channels, BLOCK_CHANNELS)
+    first = part * BLOCK_ROWS
+    origin = tl.load(y_ptr + first.to(tl.int64) * channels + channel, mask=channel < channels, other=0.0).to(tl.float32)
+    total = tl.zeros((BLOCK_ROWS, BLOCK_CHANNELS), tl.float32)
+    squares = tl.zeros((BLOCK_ROWS, BLOCK_CHANNELS), tl.float32)
+    count = 0
+    for start in tl.range(first, rows, parts * BLOCK_ROWS, num_stages=STAGES):
+        row = start + tl.arange(0, BLOCK_ROWS)[:, None]
+        inside = (row < rows) & (channel < channels)
+        y = tl.load(y_ptr + row.to(tl.int64) * channels + channel, mask=inside, other=0.0)
+        gap = tl.where(inside, y.to(tl.float32) - origin, 0.0)
+        total += gap
+        squares += gap * gap
+        count += tl.minimum(rows - start, BLOCK_ROWS)
+    gap_sum = tl.sum(total, 0, keep_dims=True)
+    mean_gap = gap_sum / count
+    m2 = tl.sum(squares, 0, keep_dims=True) - gap_sum * mean_gap
+    store_moments(moments_ptr, part, channel, channels, count, origin + mean_gap, m2)
+
+
+@triton.jit
+def _load_or(vector_ptr: tl.tensor, channel: tl.tensor, inside: tl.tensor, DEFAULT: tl.constexpr) -> tl.tensor:
+    if vector_ptr is None:
+        return tl.full(channel.shape, DEFAULT, tl.float32)
+    else:
+        return tl.load(vector_ptr + channel, mask=inside, other=DEFAULT).to(tl.float32)
+
+
+@triton.jit
+def _advance(
+    running_ptr: tl.tensor, channel: tl.tensor, inside: tl.tensor, new: tl.tensor, momentum: tl.tensor
+) -> None:
+    old = _load_or(running_ptr, channel, inside, 0.0)
+    advanced = narrow((1.0 - momentum) * old + momentum * new, running_ptr.dtype.element_ty)
+    tl.store(running_ptr + channel, advanced, mask=inside)
+
+
+@triton.jit
+def _merge_parts(
+    moments_ptr: tl.tensor, parts: tl.tensor, channel: tl.tensor, channels: tl.tensor, BLOCK_PARTS: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """The count, mean and M2 of all parts, summed in a fixed order around the first part's mean."""
+    origin = tl.load(moments_ptr + channels + channel, mask=channel < channels, other=0.0)
+    counts = tl.zeros((BLOCK_PARTS, channel.shape[0]), tl.float32)
+    gaps = tl.zeros((BLOCK_PARTS, channel.shape[0]), tl.float32)
+    squares = tl.zeros((BLOCK_PARTS, channel.shape[0]), tl.float32)
+    for start in range(0, parts, BLOCK_PARTS):
+        part = start + tl.arange(0, BLOCK_PARTS)[:, None]
+        inside = (part < parts) & (channel[None, :] < channels)
+        at = moments_ptr + part.to(tl.int64) * 3 * channels + channel[None, :]
+        count = tl.load(at, mask=inside, other=0.0)
+        gap = tl.load(at + channels, mask=inside, other=0.0) - origin[None, :]
+        counts += count
+        gaps += count * gap
+        squares += tl.load(at + 2 * channels, mask=inside, other=0.0) + count * gap * gap
+    total, gap_sum = tl.sum(counts, 0), tl.sum(gaps, 0)
+    m2 = tl.sum(squares, 0) - gap_sum * (gap_sum / total)
+    return total, origin + gap_sum / total, tl.where(m2 < 0.0, 0.0, m2)
+
+
+@kernel
+def norm_finalize(
+    moments_ptr: tl.tensor,
+    statistics_ptr: tl.tensor,
+    weight_ptr: Unaligned,
+    bias_ptr: Unaligned,
+    running_mean_ptr: Unaligned,
+    running_var_ptr: Unaligned,
+    counter_ptr: Unaligned,
+    conv_bias_ptr: Unaligned,
+    momentum: tl.float32,
+    eps: tl.float32,
+    parts: tl.int32,
+    channels: tl.int32,
+    CUMULATIVE: tl.constexpr,
+    BLOCK_PARTS: tl.constexpr,
+    BLOCK_CHANNELS: tl.constexpr,
+) -> None:
+    # Moves next to nothing, so latency counts: few channels a program, and many parts a load. Without moments the
+    # running statistics are used as they are. The convolution leaves its bias out, which only shifts the running mean.
+    channel = tl.program_id(0) * BLOCK_CHANNELS + tl.arange(0, BLOCK_CHANNELS)
+    inside = channel < channels
+    conv_bias = _load_or(conv_bias_ptr, channel, inside, 0.0)
+    if moments_ptr is None:
+        mean = _load_or(running_mean_ptr, channel, inside, 0.0) - conv_bias
+        variance = _load_or(running_var_ptr, channel, inside, 1.0)
+    else:
+        count, mean, m2 = _merge_parts(moments_ptr, parts, channel, channels, BLOCK_PARTS)
+        variance = m2 / count
+        tl.store(statistics_ptr + COUNT * channels + channel, count, mask=inside)
+        if CUMULATIVE:  # every program reads the counter, so the host has advanced it already
+            momentum = 1.0 / tl.load(counter_ptr).to(tl.float32)
+        elif counter_ptr is not None:
+            if tl.program_id(0) == 0:
+                tl.store(counter_ptr, tl.load(counter_ptr) + 1)
+        if running_mean_ptr is not None:
+            _advance(running_mean_ptr, channel, inside, mean + conv_bias, momentum)
+            _advance(running_var_ptr, channel, inside, m2 / (count - 1.0), momentum)
+    inverse_deviation = tl.div_rn(tl.full(channel.shape, 1.0, tl.float32), tl.sqrt_rn(variance + eps))
+    at = statistics_ptr + channel
+    tl.store(at + MEAN * channels, mean, mask=inside)
+    tl.store(at + SCALE * channels, _load_or(weight_ptr, channel, inside, 1.0) * inverse_deviation, mask=inside)
+    tl.store(at + SHIFT * channels, _load_or(bias_ptr, channel, inside, 0.0), mask=inside)
+    tl.store(at + INVERSE_DEVIATION * channels, inverse_deviation, mask=inside)
+
+
+@kernel
+def norm_merge(
+    moments_ptr: tl.tensor,
+    merged_ptr: tl.tensor,
+    parts: tl.int32,
+    channels: tl.int32,
+    BLOCK_PARTS: tl.constexpr,
+    BLOCK_CHANNELS: tl.constexpr,
+) -> None:
+    # This rank's parts as one, for the ranks to exchange.
+    channel = tl.program_id(0) * BLOCK_CHANNELS + tl.arange(0, BLOCK_CHANNELS)
+    count, mean, m2 = _merge_parts(moments_ptr, parts, channel, channels, BLOCK_PARTS)
+    store_moments(merged_ptr, tl.zeros((), tl.int32), channel, channels, count, mean, m2)
+
+
+@kernel
+def norm_apply(
+    y_ptr: tl.tensor,
+    statistics_ptr: tl.tensor,
+    residual_ptr: tl.tensor,
+    residual_statistics_ptr: tl.tensor,
+    sample_scale_ptr: Unaligned,
+    mask_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    rows: tl.int32,
+    channels: tl.int32,
+    sample_rows: tl.int32,
+    ACT: tl.constexpr,
+    AFTER: tl.constexpr,
+    OUT_PITCH: tl.constexpr,
+    ALIGN: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr,
+    BLOCK_CHANNELS: tl.constexpr,
+) -> None:
+    # Reads y and the residual, writes the output and a bit an element. One tile a program; a thread stays on the same
+    # eight channels, so it loads their statistics once.
+    channels = aligned(channels, ALIGN)
+    part, channel = program_tile(channels, BLOCK_CHANNELS)
+    row = part * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)[:, None]
+    inside = (row < rows) & (channel < channels)
+    offset = row.to(tl.int64) * channels + channel
+    y = tl.load(y_ptr + offset, mask=inside, other=0.0).to(tl.float32)
+    value = activate(normalize(y, load_norm(statistics_ptr, channel, channels)), ACT)
+    if sample_scale_ptr is not None:
+        value *= tl.load(sample_scale_ptr + row // sample_rows, mask=row < rows, other=0.0).to(tl.float32)
+    if residual_ptr is not None:
+        residual = tl.load(residual_ptr + offset, mask=inside, other=0.0).to(tl.float32)
+        if residual_statistics_ptr is not None:
+            residual = normalize(residual, load_norm(residual_statistics_ptr, channel, channels))
+        value += residual
+    destination = row.to(tl.int64) * pitch_of(channels, OUT_PITCH) + channel
+    tl.store(out_ptr + destination, narrow(activate(value, AFTER), out_ptr.dtype.element_ty), mask=inside)
+    if mask_ptr is not None:
+        store_mask(mask_ptr, is_flat(value, AFTER), row, rows, channels)

@@ -1,0 +1,120 @@
+"""Batch norm's plans: three forward, and three backward."""
+
+from functools import partial
+from typing import Any
+
+from torch import Tensor
+
+from convweld.ops.common.sizes import alignment, ceil_div
+from convweld.ops.elementwise.kernels.masks import norm_mask_gradient
+from convweld.ops.norm import configs, ranks
+from convweld.ops.norm.kernels.backward import norm_gradient_finalize, norm_gradient_sums, norm_input_gradient
+from convweld.ops.norm.kernels.forward import norm_apply, norm_finalize, norm_merge, norm_moments
+from convweld.ops.norm.problem import NormProblem
+from convweld.runtime.launcher import Launch
+from convweld.runtime.memory import Form, map_form, table_form
+from convweld.runtime.steps import Length, Plan, Step
+
+# What the kernels read of a tail, in their order.
+_TAIL = ("y", "statistics", "residual", "residual_statistics", "sample_scale")
+PARAMETER_GRADIENTS = ("conv_bias_gradient", "weight_gradient", "bias_gradient")
+
+
+def over_rows(kernel: Any, problem: NormProblem, rows: int, tile: configs.Tile, **arguments: Any) -> Launch:
+    """Bind a kernel that walks a map of `rows` pixels, giving it those of the usual arguments that it takes."""
+    layout = configs.lay_out(problem, rows, tile)
+    usual = {
+        "rows": rows,
+        "channels": problem.channels,
+        "sample_rows": rows // problem.shape[0],
+        "parts": layout.grid[0],
+        "STAGES": tile.stages if problem.device.kind == "cuda" else 1,
+        "ACT": tuple(problem.tail.act),
+        "AFTER": tuple(problem.tail.after),
+        "OUT_PITCH": problem.pitch,
+        "ALIGN": alignment(problem.channels),
+        "BLOCK_ROWS": layout.rows,
+        "BLOCK_CHANNELS": layout.channels,
+    }
+    arguments |= {name: value for name, value in usual.items() if name in kernel.arg_names}
+    return Launch(kernel, problem.device, (layout.grid[0] * layout.grid[1],), **arguments, num_warps=layout.warps)
+
+
+def _over_parts(kernel: Any, problem: NormProblem, **arguments: Any) -> Launch:
+    """Bind a kernel that merges per-channel parts. Their number comes with each call."""
+    parts, channels = configs.finalize_block(problem)
+    return Launch(
+        kernel, problem.device, (ceil_div(problem.channels, channels),), channels=problem.channels, **arguments,
+        BLOCK_PARTS=parts, BLOCK_CHANNELS=channels, num_warps=problem.device.warps(256),
+    )  # fmt: skip
+
+
+def _single(launch: Launch, reads: tuple[str, ...], writes: tuple[str, ...], buffers: dict[str, Form]) -> Plan:
+    return Plan(launch.kernel.__name__, reads, writes, buffers, (Step(launch, reads + writes),))
+
+
+def _elementwise(kernel: Any, problem: NormProblem) -> Launch:
+    return over_rows(kernel, problem, problem.rows, configs.elementwise_tile(problem))
+
+
+def moments(problem: NormProblem) -> Plan:
+    launch = over_rows(norm_moments, problem, problem.rows, configs.MOMENTS)
+    form = table_form(launch.arguments["parts"], 3, problem.channels)
+    return _single(launch, ("y",), ("moments",), {"moments": form})
+
+
+def _advance(counter: Tensor) -> None:
+    counter.add_(1)
+
+
+def statistics(problem: NormProblem) -> Plan:
+    """Finalize. With moments it advances the running statistics in place, and without it takes them as they are."""
+    buffers, steps, source = {"statistics": problem.statistics}, [], "moments"
+    if problem.ranks > 1 and problem.settings.group is not None:
+        source = "gathered"
+        buffers |= {"own": table_form(1, 3, problem.channels), source: table_form(problem.ranks, 3, problem.channels)}
+        steps.append(Step(_over_parts(norm_merge, problem), ("moments", "own", Length("moments"))))
+        steps.append(Step(partial(ranks.gather_moments, problem.settings.group), ("own",), source))
+    if problem.settings.cumulative:
+        steps.append(Step(_advance, ("counter",)))
+    norm = ("weight", "bias", "running_mean", "running_var", "counter", "conv_bias", "momentum", "eps")
+    finalize = _over_parts(norm_finalize, problem, CUMULATIVE=problem.settings.cumulative)
+    steps.append(Step(finalize, (source, "statistics", *norm, Length(source))))
+    return Plan("norm_finalize", ("moments", *norm), ("statistics",), buffers, tuple(steps))
+
+
+def forward(problem: NormProblem) -> Plan:
+    buffers = {"out": map_form(problem.shape, problem.out_dtype, problem.pitch)}
+    if problem.differentiable and problem.tail.keeps_mask:
+        buffers["mask"] = problem.mask
+    return _single(_elementwise(norm_apply, problem), _TAIL, ("mask", "out"), buffers)
+
+
+def sums(problem: NormProblem) -> Plan:
+    """Per-channel parts for this norm and for the residual's. After a pool, y is that of the winners."""
+    batch, channels, height, width = problem.output
+    launch = over_rows(norm_gradient_sums, problem, batch * height * width, configs.sums_tile(problem))
+    writes, form = ("sums", "residual_sums"), table_form(launch.arguments["parts"], 2, channels)
+    buffers = dict.fromkeys(writes[: 1 + problem.tail.residual_normed], form)
+    return _single(launch, ("gradient", *_TAIL, "mask"), writes, buffers)
+
+
+def terms(problem: NormProblem) -> Plan:
+    """The terms of y's gradient, which frozen statistics do not have, and the parameters' gradients."""
+    reads, writes = ("sums", "statistics"), ("terms", *PARAMETER_GRADIENTS)
+    buffers = {"terms": table_form(2, problem.channels)} if problem.settings.batch_statistics else {}
+    steps = [Step(_over_parts(norm_gradient_finalize, problem), (*reads, *writes, Length("sums")))]
+    if problem.ranks > 1 and problem.settings.group is not None:
+        steps.append(Step(partial(ranks.add_over_ranks, problem.settings.group), ("terms",)))
+    return Plan("norm_gradient_finalize", reads, writes, buffers, tuple(steps))
+
+
+def input_gradient(problem: NormProblem) -> Plan:
+    """Given destinations for them, it also writes the residual's gradient, and forward's output once more."""
+    reads, writes = ("gradient", *_TAIL, "mask", "terms", "residual_terms"), ("dy", "residual_gradient", "activated")
+    return _single(_elementwise(norm_input_gradient, problem), reads, writes, {"dy": problem.y_gradient})
+
+
+def mask_gradient(problem: NormProblem) -> Plan:
+    buffers = {"masked": map_form(problem.shape, problem.out_dtype, problem.pitch)}
+    return _single(_elementwise(norm_mask_gradient, problem), ("gradient", "mask"), ("masked",), buffers)

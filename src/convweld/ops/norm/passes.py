@@ -1,0 +1,30 @@
+"""Batch norm's passes in the registry."""
+
+from collections.abc import Callable
+from typing import Any
+
+from convweld.ops.common.tensors import FLOATS
+from convweld.ops.norm import reference
+from convweld.ops.norm.problem import NormProblem
+from convweld.runtime.registry import Deferred, Kernel, registry
+
+OP = "batch_norm"
+
+
+def refusals(problem: NormProblem) -> list[str]:
+    if not problem.rows or not problem.channels:
+        return ["the batch is empty"]
+    if problem.rows > 2**31 - 2**22:
+        return ["too many pixels for 32-bit indices"]
+    return [] if problem.out_dtype in FLOATS else [f"no kernel for {problem.out_dtype}"]
+
+
+def _reference(problem: NormProblem) -> Callable[..., Any]:
+    return reference.batch_norm
+
+
+for _stage in ("moments", "statistics", "forward", "sums", "terms", "input_gradient", "mask_gradient"):
+    _ours = Deferred(f"convweld.ops.norm.launch:{_stage}")
+    registry.register(Kernel(OP, _stage, "triton", f"norm_{_stage}", _ours, FLOATS, refuses=refusals))
+# The reference is the whole norm, and autograd differentiates it.
+registry.register(Kernel(OP, "forward", "reference", "torch_batch_norm", _reference))

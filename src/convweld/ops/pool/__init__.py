@@ -1,0 +1,1 @@
+"""Max-pooling, as the last step of a norm's pass."""

@@ -1,0 +1,143 @@
+"""Random networks against stock in float64: outputs, gradients, buffers, strides and aliasing.
+
+`make fuzz` draws new ones for an hour.
+"""
+
+import os
+import random
+import time
+from dataclasses import replace
+
+import pytest
+import torch
+from hypothesis import HealthCheck, Phase, assume, given, seed, settings
+
+import convweld as cw
+from convweld.fusion import capture, dynamo
+from convweld.ops.common.tensors import FLOATS
+from convweld.ops.gram import configs as gram_configs
+from convweld.ops.gram.passes import OP as GRAM
+from convweld.runtime import plans
+from convweld.runtime.registry import registry
+from tests.support.checks import DEVICE, backends
+from tests.support.programs import programs
+from tests.support.training import noise
+
+SECONDS = float(os.environ.get("FUZZ_SECONDS", 0))
+
+
+@pytest.fixture(autouse=True)
+def no_failures(monkeypatch):
+    """A fault in our back end would else pass for a right answer, since the forward then runs as written."""
+    failure_from = capture._failure_from
+
+    def strict(error):
+        assert isinstance(error, dynamo.TorchRuntimeError), error
+        return failure_from(error)
+
+    monkeypatch.setattr(capture, "_failure_from", strict)
+
+
+def each_program(check, most_steps, examples):
+    """The same programs in every run; or, given a time, new ones until it is up."""
+    end, count = time.monotonic() + SECONDS, 0
+
+    def counted(program):
+        nonlocal count
+        check(program)
+        count += 1
+
+    while not count or time.monotonic() < end:
+        phases = (Phase.generate, Phase.shrink) if SECONDS else (Phase.generate,)
+        limits = settings(
+            max_examples=examples, deadline=None, database=None, suppress_health_check=list(HealthCheck), phases=phases
+        )
+        seed(random.SystemRandom().getrandbits(32) if SECONDS else 0)(limits(given(programs(most_steps))(counted)))()
+    print(f"{count} programs agreed")
+
+
+def outcome(program, dtype, fuse=False, nudge=0.0):
+    """Every tensor that a step gives or changes, by name; and which outputs share memory."""
+    model = program.model().to(DEVICE, dtype)
+    leaves = [noise(shape, index).double() + nudge * noise(shape, 9) for index, shape in enumerate(program.shapes)]
+    leaves = [leaf.to(dtype, memory_format=program.layout).requires_grad_() for leaf in leaves]
+    inputs = [leaf.clone() for leaf in leaves]
+    torch.manual_seed(1)
+    outputs = (cw.fuse(model) if fuse else model)(*inputs)
+    found = {f"output {index}": out for index, out in enumerate(outputs)}
+    found |= {f"input {index}": given for index, given in enumerate(inputs)}
+    memory = [tensor.untyped_storage().data_ptr() for tensor in found.values()]
+    wanted = {f"x{index}": leaf for index, leaf in enumerate(leaves)} | found | dict(model.named_parameters())
+    wanted = {f"gradient of {name}": tensor for name, tensor in wanted.items() if tensor.requires_grad}
+    losses = [(out * noise(out.shape, 3).to(dtype) + out.square()).sum() for out in outputs if out.requires_grad]
+    gradients = torch.autograd.grad(losses, list(wanted.values()), allow_unused=True) if losses else []
+    found |= {name: gradient for name, gradient in zip(wanted, gradients, strict=False) if gradient is not None}
+    return found | dict(model.named_buffers()), [memory.index(address) for address in memory]
+
+
+def stock_outcome(program, dtype=torch.float64, nudge=0.0):
+    try:
+        return outcome(program, dtype, nudge=nudge)
+    except RuntimeError:  # it changes in place what backward needs
+        assume(False)
+
+
+def gap(found, expected, name):
+    """Relative to the largest of its kind, since a gradient that a norm cancels is only rounding."""
+    kind = [tensor for other, tensor in expected.items() if other.startswith("gradient") == name.startswith("gradient")]
+    scale = expected[name].double().norm() + 1e-2 * max(tensor.double().norm() for tensor in kind) + 1e-30
+    return float(((found[name].double() - expected[name].double()).norm() / scale).detach())
+
+
+def strides(tensor):
+    return [stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True) if size > 1]
+
+
+def assert_agrees(ours, exact, tolerance):
+    (found, aliases), (expected, expected_aliases) = ours, exact
+    assert found.keys() == expected.keys() and aliases == expected_aliases
+    for name in expected:
+        assert gap(found, expected, name) <= tolerance, name
+        assert found[name].requires_grad == expected[name].requires_grad, name
+        if name.startswith(("output", "input")):
+            assert strides(found[name]) == strides(expected[name]), name
+        elif name.startswith("gradient of x") and all(tensor.is_contiguous() for tensor in expected.values()):
+            assert found[name].is_contiguous(), name
+
+
+def test_capture_in_float64():
+    def check(program):
+        exact = stock_outcome(program)
+        with cw.record() as calls:
+            assert_agrees(outcome(program, torch.float64, fuse=True), exact, 1e-9)
+        assert backends(calls, "batch_norm") == {"reference"}
+
+    each_program(check, most_steps=12, examples=40)
+
+
+@pytest.fixture
+def gram_layers_in_float32(monkeypatch):
+    """So that their schedules can be held to float32's rounding."""
+    monkeypatch.setattr(gram_configs, "pays", lambda problem: problem.filters > problem.channels)
+    widened = [replace(kernel, dtypes=FLOATS) if kernel.op == GRAM else kernel for kernel in registry.kernels]
+    monkeypatch.setattr(registry, "kernels", widened if DEVICE == "cpu" else registry.kernels)
+    plans.cache.clear()
+    yield
+    plans.cache.clear()
+
+
+def test_schedules_on_our_kernels(gram_layers_in_float32):
+    def check(program):
+        exact = stock_outcome(program)
+        # Leave out a program with a value so near an activation's bend that rounding could take it across.
+        for other in (
+            stock_outcome(program, nudge=2e-5),
+            stock_outcome(program, nudge=-2e-5),
+            stock_outcome(program, torch.float32),
+        ):
+            assume(all(gap(other[0], exact[0], name) < 2e-4 for name in exact[0]))
+        with cw.backend("triton"), cw.record() as calls:
+            assert_agrees(outcome(program, torch.float32, fuse=True), exact, 1e-3)
+        assert backends(calls, "batch_norm") == {"triton"}
+
+    each_program(check, most_steps=7, examples=15)

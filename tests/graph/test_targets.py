@@ -1,0 +1,73 @@
+import pytest
+import torch
+from torch import nn
+from torchvision.models.resnet import Bottleneck
+from torchvision.ops import FrozenBatchNorm2d
+
+import convweld as cw
+from tests.support.targets import DEVICES, assert_compiles
+
+HALF = torch.bfloat16
+
+
+def layer(channels, filters, kernel=1, stride=1, norm=nn.BatchNorm2d):
+    return nn.Conv2d(channels, filters, kernel, stride, kernel // 2, bias=False), norm(filters)
+
+
+class Residual(nn.Sequential):
+    def forward(self, x, z=None):
+        out, (*layers, act) = x, self
+        for each in layers:
+            out = each(out)
+        return act(out + (x if z is None else z))
+
+
+def blank(*shape, dtype=HALF):
+    return torch.empty(shape, device="meta", dtype=dtype, memory_format=torch.channels_last)
+
+
+def run(model, *inputs):
+    """Convolutions have the first input's dtype, and norms keep float32."""
+    for module in model.to("meta").modules():
+        if isinstance(module, nn.Conv2d):
+            module.to(inputs[0].dtype)
+    with cw.backend("triton"):
+        out = cw.fuse(model)(*(given.requires_grad_(given.shape[1] > 3) for given in inputs))
+    if out.requires_grad:
+        out.sum().backward()
+
+
+def workload():
+    """A stem, both kinds of block, the widest Gram layer, a paired one, odd channels in float32, and inference."""
+    run(nn.Sequential(*layer(3, 64, 7, 2), nn.ReLU(), nn.MaxPool2d(3, 2, 1)), blank(256, 3, 224, 224))
+    run(Bottleneck(256, 128, 2, nn.Sequential(*layer(256, 512, 1, 2))), blank(256, 256, 56, 56))
+    run(Residual(*layer(512, 128), nn.ReLU(), *layer(128, 512), nn.ReLU()), blank(256, 512, 28, 28))
+    run(nn.Sequential(*layer(256, 1024), nn.ReLU6()), blank(256, 256, 14, 14, dtype=torch.float16))
+    run(cw.nn.ResNetUnit(64, 256, 1, has_shortcut=True), *[blank(256, 64, 56, 56)] * 2)
+    run(cw.nn.ResNetUnit(256, 64, 1), blank(256, 256, 56, 56))
+    run(cw.nn.ResNetUnit(33, 20, 3, act="gelu"), blank(256, 33, 28, 28, dtype=torch.float32))
+    with torch.no_grad():
+        run(Residual(*layer(64, 64), nn.SiLU()).eval(), blank(256, 64, 28, 28))
+
+
+def deepest_streamed():
+    """A frozen norm that gives float32, with a residual in it too, takes the most shared memory."""
+    for depth, filters in (256, 128), (256, 64), (192, 128), (64, 128):
+        model = Residual(*layer(depth, filters, norm=FrozenBatchNorm2d), nn.ReLU())
+        with torch.no_grad():
+            run(model, blank(8, depth, 28, 28), blank(8, filters, 28, 28, dtype=torch.float32))
+
+
+def test_the_deepest_streamed_tiles_fit():
+    assert "pointwise_normalized" in assert_compiles(deepest_streamed, "sm_90")
+
+
+@pytest.mark.parametrize("arch", DEVICES)
+def test_kernels_compile_within_the_targets_limits(arch):
+    streamed = {"pointwise_forward", "pointwise_normalized", "pointwise_data_gradient"} if arch == "sm_90" else set()
+    assert assert_compiles(workload, arch) == streamed | {
+        "conv_pack_stem", "conv_forward", "conv_data_gradient", "conv_weight_gradient", "conv_weight_gradient_sum",
+        "norm_finalize", "norm_apply", "norm_pool", "norm_gradient_sums", "norm_gradient_finalize",
+        "norm_input_gradient", "norm_pool_input_gradient", "norm_mask_gradient",
+        "fold_gram", "fold_moments", "fold_weight_gradient", "fold_correction", "fold_data_gradient",
+    }  # fmt: skip

@@ -1,0 +1,135 @@
+from dataclasses import replace
+
+import pytest
+import torch
+from torch import nn
+from torchvision.models.resnet import Bottleneck
+
+from convweld.ops.gram import configs as gram_configs
+from tests.ops.conv.support import check, problem_of
+from tests.support.checks import DEVICE, ran
+from tests.support.passes import plan_passes
+from tests.support.targets import DEVICES, assert_compiles
+from tests.support.training import assert_step_conforms, feature_map, randomized
+
+HALF = torch.bfloat16
+on_hopper = pytest.mark.skipif(DEVICE == "cuda" and torch.cuda.get_device_capability() != (9, 0), reason="needs Hopper")
+
+
+def grouped(shape, group, stride=1, padding=None, dtype=HALF, **options):
+    return problem_of(shape, shape[1], (3, 3), (stride, stride), padding, dtype, groups=shape[1] // group, **options)
+
+
+def check_ours(problem, repeats=False):
+    data_gradient = "grouped_sliding" if problem.stride == (1, 1) else "grouped_strided_data_gradient"
+    kernels = [stage.call.kernel for stage in plan_passes(problem, "triton")[1:]]
+    assert kernels == ["grouped_sliding", data_gradient, "grouped_weight_gradient"]
+    check(problem, repeats=repeats)
+
+
+SHAPES = {
+    "a last bundle that is not full": ((2, 40, 5, 6), 4),
+    "two strips": ((15, 16, 3, 9), 8),
+    "lines cut into parts": ((1, 32, 27, 3), 16),
+    "idle lanes": ((2, 48, 4, 4), 24),
+    "groups of three": ((2, 48, 3, 4), 3),
+    "a weight gradient in squares": ((2, 112, 3, 3), 56),
+    "one pixel": ((3, 64, 1, 1), 32),
+}
+
+
+@on_hopper
+@pytest.mark.parametrize("stride", [1, 2])
+@pytest.mark.parametrize("shape", SHAPES)
+def test_shapes(shape, stride):
+    check_ours(grouped(*SHAPES[shape], stride))
+
+
+@on_hopper
+@pytest.mark.parametrize("stride", [1, 2])
+@pytest.mark.parametrize("padding", [((0, 0), (0, 0)), ((0, 1), (1, 2)), ((3, 3), (4, 4))])
+def test_paddings(padding, stride):
+    check_ours(grouped((2, 16, 6, 5), 8, stride, padding, torch.float16))
+
+
+@pytest.mark.parametrize(
+    ("change", "reason"),
+    [
+        ({"device": DEVICES["sm_80"]}, "off Hopper"),
+        ({"device": DEVICES["gfx942"]}, "off Hopper"),
+        ({"dtype": torch.float32}, "float32"),
+        ({"dilation": (2, 2)}, "undilated"),
+        ({"stride": (1, 2)}, "stride"),
+        ({"weight": (512, 8, 3, 3)}, "channel count"),
+        ({"weight": (256, 128, 3, 3), "groups": 2}, "wide or odd"),
+        ({"weight": (256, 64, 3, 3), "groups": 4}, "faster"),
+        ({"input": (2**20, 256, 56, 56)}, "32-bit"),
+    ],
+)
+def test_the_rest_goes_to_the_vendor(change, reason):
+    problem = grouped((64, 256, 56, 56), 8, device=DEVICES["sm_90"])
+    assert {stage.call.backend for stage in plan_passes(problem, None)[1:]} == {"triton"}
+    for stage in plan_passes(replace(problem, **change), None)[1:]:
+        assert stage.call.backend == "vendor" and reason in stage.call.reason
+
+
+@on_hopper
+@pytest.mark.parametrize(("training", "differentiate"), [(True, True), (False, True), (False, False)])
+def test_in_a_resnext_block(training, differentiate):
+    model = randomized(Bottleneck(32, 8, groups=4, base_width=32)).train(training)
+    calls = assert_step_conforms(model, feature_map(3, 32, 5, 4), autocast=HALF, differentiate=differentiate)
+    assert ("triton", "grouped_sliding") in ran(calls, "conv", "forward")
+    assert (("triton", "grouped_weight_gradient") in ran(calls, "conv")) == differentiate
+
+
+class AfterAGramLayer(nn.Module):
+    """The grouped layer cannot apply the block's mask, and may share its input with the add."""
+
+    def __init__(self, adds):
+        super().__init__()
+        self.adds, self.block = adds, Bottleneck(32, 8)
+        self.conv, self.norm = nn.Conv2d(32, 32, 3, padding=1, groups=4, bias=False), nn.BatchNorm2d(32)
+
+    def forward(self, x):
+        x = self.block(x)
+        out = self.norm(self.conv(x))
+        return out + x if self.adds else out
+
+
+@on_hopper
+@pytest.mark.parametrize("adds", [False, True])
+def test_after_a_gram_layer(monkeypatch, adds):
+    monkeypatch.setattr(gram_configs, "pays", lambda problem: problem.filters > problem.channels)
+    model = randomized(AfterAGramLayer(adds))
+    calls = assert_step_conforms(model, feature_map(3, 32, 5, 4, dtype=HALF), autocast=HALF)
+    assert ("triton", "norm_mask_gradient") in ran(calls, "batch_norm")
+    assert ("triton", "grouped_sliding") in ran(calls, "conv", "backward")
+
+
+def workload():
+    for group, stride in (8, 1), (56, 2):
+        problem = grouped((64, 4 * group, 28, 28), group, stride, device=DEVICES["sm_90"])
+        passes = plan_passes(problem, "triton")
+        x, w = (torch.empty(shape, dtype=HALF, device="meta") for shape in (problem.input, problem.weight))
+        y, _ = passes.forward.run(x, w)
+        passes.data_gradient.run(y, w, None)
+        passes.weight_gradient.run(x, y)
+
+
+def test_kernels_compile_within_hoppers_limits():
+    compiled = assert_compiles(workload, "sm_90")
+    assert compiled >= {"grouped_sliding", "grouped_strided_data_gradient", "grouped_weight_gradient"}
+
+
+# Channels, input side, group and stride, from ResNeXt and RegNet.
+LAYERS = [
+    (128, 56, 4, 1), (256, 56, 8, 2), (512, 14, 16, 1), (1024, 7, 32, 1), (48, 112, 24, 2), (336, 14, 24, 1),
+    (448, 28, 56, 2), (2048, 7, 64, 1),
+]  # fmt: skip
+
+
+@on_hopper
+@pytest.mark.gpu
+@pytest.mark.parametrize(("channels", "side", "group", "stride"), LAYERS)
+def test_at_full_size_it_is_right_and_repeats(channels, side, group, stride):
+    check_ours(grouped((128, channels, side, side), group, stride), repeats=True)

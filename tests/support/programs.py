@@ -1,0 +1,203 @@
+"""Random small networks, drawn by Hypothesis as Python source. A new op joins by one entry in `STEPS`."""
+
+import contextlib
+import copy
+import textwrap
+
+import torch
+import torch.nn.functional as F
+from hypothesis import strategies as st
+from torch import nn
+from torchvision.ops import FrozenBatchNorm2d, SqueezeExcitation, StochasticDepth
+
+from tests.support.training import randomized
+
+
+class Flattening(torch.autograd.Function):
+    """It needs stock's strides in forward."""
+
+    @staticmethod
+    def forward(ctx, x):
+        return (x.view(-1) * 2).view(x.shape)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient * 2
+
+
+NAMES = {"torch": torch, "F": F, "Flattening": Flattening}
+
+
+class Draft:
+    """A forward under way. Each line is tried on stock modules, and is dropped if it raises."""
+
+    def __init__(self, draw, inputs):
+        self.draw, self.lines, self.model = draw, [], nn.Module()
+        self.inputs = inputs
+        self.maps = {f"x{index}": given for index, given in enumerate(inputs)}
+
+    def choice(self, *options):
+        return self.draw(st.sampled_from(options))
+
+    def pick(self, like=None):
+        """A map's name, most often the newest. With `like`, one of that map's shape."""
+        names = [name for name in self.maps if like is None or self.maps[name].shape == self.maps[like].shape]
+        return self.choice(*[names[-1]] * (len(names) if like is None else 0), *reversed(names))
+
+    def channels(self, name):
+        return self.maps[name].shape[1]
+
+    def module(self, new):
+        """The name of this module, or now and then of an earlier one like it, which is then shared."""
+        alike = [name for name, old in self.model.named_children() if repr(old) == repr(new)]
+        name = self.choice(*[f"m{len(self.model._modules)}"] * 3, *alike)
+        if name not in alike:
+            self.model.add_module(name, new.double())
+        return f"self.{name}"
+
+    def add(self, template):
+        """`{y}` stands for the new map's name."""
+        line = template.replace("{y}", f"y{len(self.lines)}")
+        names = {**NAMES, "self": copy.deepcopy(self.model)}
+        names |= {f"x{index}": given.clone() for index, given in enumerate(self.inputs)}
+        with contextlib.suppress(RuntimeError, ValueError), torch.no_grad():
+            exec("\n".join([*self.lines, line]), names)
+            found = {name: value for name, value in names.items() if isinstance(value, torch.Tensor)}
+            if all(value.dim() == 4 and value[:, 0].numel() >= 8 and value.shape[1] <= 48 for value in found.values()):
+                self.lines.append(line)
+                self.maps = found
+
+
+def convolution(draft, x):
+    channels, bias = draft.channels(x), draft.choice(False, True)
+    kind = draft.choice("1×1", "3×3", "widening", "depthwise", "strided", "strided 1×1")
+    filters = 3 * channels if kind == "widening" else channels if kind == "depthwise" else draft.choice(channels, 8)
+    size, stride = 1 if "1×1" in kind or kind == "widening" else 3, 1 + ("strided" in kind)
+    conv = nn.Conv2d(
+        channels, filters, size, stride, size // 2, groups=channels if kind == "depthwise" else 1, bias=bias
+    )
+    return draft.module(conv.requires_grad_(draft.choice(True, True, False))), filters
+
+
+def norm(draft, channels):
+    build = draft.choice(
+        *[lambda: nn.BatchNorm2d(channels)] * 4,
+        lambda: nn.BatchNorm2d(channels, momentum=0.2).eval(),
+        lambda: nn.BatchNorm2d(channels, momentum=0.3).eval().requires_grad_(False),
+        lambda: nn.BatchNorm2d(channels, affine=False, momentum=None),
+        lambda: nn.BatchNorm2d(channels, track_running_stats=False),
+        lambda: FrozenBatchNorm2d(channels),
+    )
+    return draft.module(randomized(build()).cpu())
+
+
+def activated(draft, value):
+    return draft.choice(
+        "F.relu({})",
+        "{}",
+        "F.relu({}, inplace=True)",
+        "F.silu({})",
+        "F.relu6({})",
+        "F.leaky_relu({}, 0.2)",
+        "F.gelu({})",
+    ).format(value)
+
+
+def normed(draft, x):
+    conv, filters = convolution(draft, x)
+    return f"{norm(draft, filters)}({conv}({x}))"
+
+
+def layer(draft, x):
+    draft.add("{y} = " + activated(draft, normed(draft, x)))
+
+
+def block(draft, x):
+    """Narrow and wide again, added to its input or to a shortcut."""
+    channels, filters, stride = draft.channels(x), draft.choice(draft.channels(x), 16), draft.choice(1, 1, 2)
+
+    def unit(value, *sizes):
+        return f"{norm(draft, sizes[1])}({draft.module(nn.Conv2d(*sizes, bias=False))}({value}))"
+
+    main = unit(f"F.relu({unit(x, channels, 6, 1, stride)})", 6, filters, 1)
+    other = x if (filters, stride) == (channels, 1) else unit(x, channels, filters, 1, stride)
+    draft.add("{y} = " + activated(draft, " + ".join((main, other)[:: draft.choice(1, -1)])))
+
+
+def with_another(template):
+    return lambda draft, x: draft.add(template.replace("{x}", x).replace("{z}", draft.pick(like=x)))
+
+
+def alone(*templates):
+    return lambda draft, x: draft.add(draft.choice(*templates).replace("{x}", x))
+
+
+def by_module(build):
+    return lambda draft, x: draft.add(f"{{y}} = {draft.module(build(draft.channels(x)))}({x})")
+
+
+STEPS = {
+    "layer": layer,
+    "block": block,
+    "convolution": lambda draft, x: draft.add(f"{{y}} = {convolution(draft, x)[0]}({x})"),
+    "norm": lambda draft, x: draft.add(f"{{y}} = {norm(draft, draft.channels(x))}({x})"),
+    "activation": lambda draft, x: draft.add("{y} = " + activated(draft, x)),
+    "without gradients": lambda draft, x: draft.add(f"with torch.no_grad():\n    {{y}} = {normed(draft, x)}"),
+    "add": with_another("{y} = {x} + {z}"),
+    "add in place": with_another("{x} += {z}"),
+    "multiply": with_another("{y} = {x} * {z}.sigmoid()"),
+    "concatenate": with_another("{y} = torch.cat([{x}, {z}], 1)"),
+    "pool": alone("{y} = F.max_pool2d({x}, 2)", "{y} = F.max_pool2d({x}, 3, 2, 1)", "{y} = F.avg_pool2d({x}, 2)"),
+    "upsample": alone("{y} = F.interpolate({x}[..., :4, :4], scale_factor=2.0)"),
+    "slice": alone("{y} = {x}.chunk(2, 1)[-1]", "{y} = {x}[:, :, 1:]", "{y} = {x}[:, ::2]"),
+    "view": alone(
+        "{y} = {x}.transpose(2, 3)", "{y} = {x}.flatten(2).unflatten(2, {x}.shape[2:])", "{y} = {x}.contiguous()"
+    ),
+    "write": alone("{x}.mul_(0.5)", "{x}[:, :1] = 0.25", "{x}.flatten(1)[:, :3] = 0.5", "{x}.relu_()"),
+    "detach": alone("{y} = {x}.detach()"),
+    "random": alone("{y} = F.dropout({x}, 0.25)", "{y} = F.dropout2d({x}, 0.25)"),
+    "drop-path": by_module(lambda channels: StochasticDepth(0.25, "row")),
+    "gate": by_module(lambda channels: SqueezeExcitation(channels, 4, nn.SiLU)),
+    "function": alone("{y} = Flattening.apply({x})"),
+    "graph break": alone("torch._dynamo.graph_break()", "{y} = {x} if {x}.sum() > -1e9 else -{x}"),
+}
+_OFTEN = ["layer"] * 6 + ["block"] * 3 + ["add"] * 2
+
+
+class Program:
+    def __init__(self, source, layers, shapes, layout):
+        self.source, self.layers, self.shapes, self.layout = source, layers, shapes, layout
+
+    def __repr__(self):
+        modes = {
+            name: (child.training, [p.requires_grad for p in child.parameters()])
+            for name, child in self.layers.named_children()
+        }
+        return f"\n{self.source}\n{self.layers}\n{modes}\n{self.shapes} {self.layout}"
+
+    def model(self):
+        names = dict(NAMES)
+        exec(compile(self.source, "<program>", "exec"), names)
+        model = type("Program", (nn.Module,), {"forward": names["forward"]})()
+        model._modules.update(copy.deepcopy(self.layers)._modules)
+        return model
+
+
+@st.composite
+def programs(draw, most_steps):
+    torch.manual_seed(draw(st.integers(0, 2**16)))
+    shape = (draw(st.sampled_from([3, 2])), draw(st.sampled_from([8, 3])), 6, draw(st.sampled_from([6, 5])))
+    shapes, layout = (
+        [shape] * draw(st.integers(1, 2)),
+        draw(st.sampled_from([torch.contiguous_format, torch.channels_last])),
+    )
+    draft = Draft(draw, [torch.randn(each, dtype=torch.float64).contiguous(memory_format=layout) for each in shapes])
+    layer(draft, "x0")
+    for _ in range(draw(st.sampled_from(range(1, most_steps)))):
+        STEPS[draft.choice(*_OFTEN, *STEPS)](draft, draft.pick())
+    outputs = dict.fromkeys(
+        [list(draft.maps)[-1], *(draft.choice(*draft.maps) for _ in range(draw(st.integers(0, 2))))]
+    )
+    body = textwrap.indent("\n".join([*draft.lines, f"return [{', '.join(outputs)}]"]), "    ")
+    arguments = ", ".join(f"x{index}" for index in range(len(shapes)))
+    return Program(f"def forward(self, {arguments}):\n{body}", draft.model, shapes, layout)
