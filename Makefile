@@ -4,7 +4,7 @@ BIN := .venv/bin
 # pip compiles no bytecode here. Python does, for the few modules that get imported, and has to keep it.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint tables
+.PHONY: demo test fuzz lint tables
 
 demo: .venv/demo.stamp
 	$(BIN)/python -m convweld demo $(ARGS)
@@ -12,6 +12,10 @@ demo: .venv/demo.stamp
 # Every worker loads PyTorch, and on a GPU holds a context of its own.
 test: .venv/dev.stamp
 	$(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal $(ARGS)
+
+FUZZ_SECONDS ?= 3600
+fuzz: .venv/dev.stamp
+	FUZZ_SECONDS=$(FUZZ_SECONDS) $(BIN)/python -m pytest -n 2 -rP tests/fusion/test_random_programs.py $(ARGS)
 
 lint: .venv/dev.stamp
 	$(BIN)/ruff check .

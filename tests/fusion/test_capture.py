@@ -116,6 +116,13 @@ def test_200_image_sizes_are_traced_at_most_three_times(graphs):
     assert 0 < len(graphs) <= 3
 
 
+def test_a_model_with_no_layer_that_we_run_is_one_graph_and_equals_stock(graphs):
+    stock = nn.Sequential(nn.Conv3d(2, 4, 3), nn.InstanceNorm3d(4), nn.ConvTranspose3d(4, 2, 2, 2)).to(DEVICE)
+    x = torch.randn(2, 2, 5, 6, 7, device=DEVICE)
+    assert_close(cw.fuse(copy.deepcopy(stock))(x), stock(x))
+    assert len(graphs) == 1
+
+
 def test_a_size_read_from_an_inner_map_does_not_split_a_layer():
     def forward(self, x):
         y = self.unit[0](x)

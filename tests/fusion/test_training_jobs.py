@@ -155,8 +155,8 @@ def test_every_kernel_starts_compiling_before_the_first_launch(monkeypatch, name
         model = cw.fuse(torchvision.models.get_model(name).bfloat16())
     with planning_for(DEVICES["sm_90"]) as made:
         model(torch.empty(256, 3, 224, 224, device="meta").bfloat16()).sum().backward()
-    of_chains = {variant(*call) for call in made.launches if not call[0].kernel.__name__.startswith("excite")}
-    assert len(of_chains) > 50 and of_chains <= started.keys() and not any(started.values())
+    of_regions = {variant(*call) for call in made.launches if not call[0].kernel.__name__.startswith("excite")}
+    assert len(of_regions) > 50 and of_regions <= started.keys() and not any(started.values())
 
 
 def test_onnx_holds_standard_operators_and_gives_stocks_answer(tmp_path):

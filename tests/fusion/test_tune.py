@@ -62,7 +62,7 @@ def test_tuning_changes_nothing_in_the_model_and_its_plans_are_then_used(monkeyp
     assert launched["conv_forward"]["TRANSPOSED"] == stored["conv", "forward"]["transposed"] is False
 
 
-CHAINS = {
+BLOCKS = {
     "stem": (lambda: unit(3, 32, 3, stride=2), 3, True),
     "strided": (lambda: unit(32, 32, 3, stride=2), 32, True),
     "folded, with a residual": (lambda: Bottleneck(64, 16), 64, True),
@@ -72,16 +72,16 @@ CHAINS = {
 }
 
 
-@pytest.mark.parametrize("name", CHAINS)
+@pytest.mark.parametrize("name", BLOCKS)
 def test_every_candidate_is_right(monkeypatch, name):
     """The search passes over a candidate that raises or is wrong, so only this test would show one."""
     monkeypatch.setattr(gram_configs, "pays", lambda problem: problem.filters > problem.channels)
-    build, channels, differentiate = CHAINS[name]
+    build, channels, differentiate = BLOCKS[name]
     trials, place = [], torch.device(DEVICE)
     monkeypatch.setattr(tune, "_search_all", lambda found, progress: trials.extend(found))
     with cw.backend("triton"), torch.set_grad_enabled(differentiate):
         cw.tune(randomized(build()).half(), feature_map(2, channels, 7, 6, dtype=torch.float16))
-    # A bottleneck's other passes are like those of the other chains.
+    # A bottleneck's other passes are like those of the other blocks.
     trials = [trial for trial in trials if name != "folded, with a residual" or "epilogue" in trial.key["problem"]]
     assert trials
     for trial in trials:

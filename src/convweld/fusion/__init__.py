@@ -1,1 +1,1 @@
-"""`fuse`, `unfuse` and `explain`: trace a forward, match chains in it, guard the result and install it."""
+"""`fuse`, `unfuse` and `explain`: capture a forward with Dynamo, and lower its graph to regions."""

@@ -1,4 +1,4 @@
-"""Work that a folded layer leaves to its neighbours, within a chain and between chains."""
+"""Work that a Gram layer leaves to its neighbours."""
 
 import copy
 
@@ -77,7 +77,7 @@ class TwoReaders(nn.Sequential):
         return self[1](between) * between.cos()
 
 
-def test_a_map_with_a_second_reader_is_masked_by_its_own_chain():
+def test_a_map_with_a_second_reader_is_masked_by_its_own_layer():
     model, x = two_blocks()
     assert mask_passes(assert_step_conforms(TwoReaders(*model), x, autocast=HALF, skip=undone(model))) == 2
 

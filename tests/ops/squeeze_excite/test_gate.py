@@ -1,4 +1,4 @@
-"""Squeeze-and-excitation inside a chain."""
+"""Squeeze-and-excitation after a norm."""
 
 import copy
 
@@ -55,14 +55,14 @@ def test_sizes(batch, channels, hidden, side):
 
 
 @pytest.mark.parametrize(("training", "differentiate"), [(True, True), (False, True), (False, False)])
-def test_a_block_is_one_chain(training, differentiate):
+def test_a_block_is_one_region(training, differentiate):
     model = randomized(block()).train(training)
     calls = assert_step_conforms(model, feature_map(3, 8, 7, 7), differentiate=differentiate)
     assert ("triton", "gate_apply") in ran(calls, "squeeze_excite")
     assert "conv, norm, silu, conv, norm, silu, squeeze-excite, conv, norm, add" in str(cw.explain(cw.fuse(model)))
 
 
-def test_a_gate_whose_convolution_is_changed_later_leaves_the_chain():
+def test_a_gate_whose_convolution_is_changed_later_leaves_the_region():
     model, x = cw.fuse(gated(GATES["torchvision"]())), feature_map(2, 40, 3, 3)
     model(x)
     model[3].fc1.padding = (1, 1)
