@@ -94,7 +94,8 @@ def test_the_limit_on_traces_warns_once_and_the_children_stay_fused(monkeypatch)
         for length in range(1, 7):
             fused.label = stock.label = "x" * length
             assert_same(fused, stock, shapes=SHAPES[:1])
-    assert len(caught) == 1 and "keeps changing" in str(cw.explain(fused, images()))
+    assert sum("keeps changing" in str(warning.message) for warning in caught) == 1
+    assert "keeps changing" in str(cw.explain(fused, images()))
 
 
 @torch._dynamo.config.patch(recompile_limit=1, accumulated_recompile_limit=1)

@@ -263,6 +263,14 @@ def test_weights_change_layout_between_forward_and_backward(before):
     assert_close(*found)
 
 
+def test_a_transpose_in_place():
+    def forward(self, x):
+        y = self.unit(x).clone()
+        return self.second(y.transpose_(2, 3) * 2)
+
+    assert_same(*pair(forward))
+
+
 def test_momentum_as_a_tensor():
     fused, stock = pair(lambda self, x: self.unit(x))
     for momentum in 0.3, 0.6:

@@ -4,16 +4,18 @@ import gc
 import itertools
 import logging
 import math
+import operator
 import types
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
 import torch._dynamo
-from torch import fx
+from torch import _meta_registrations, fx
 from torch._C._dynamo import eval_frame
 from torch._dynamo import config, trace_rules, utils
 from torch._dynamo.convert_frame import compile_lock
@@ -76,6 +78,16 @@ def _quietly() -> Iterator[None]:
             logger.removeFilter(_never)
 
 
+def _pool_any_size() -> Callable[[], None]:
+    """PyTorch 2.11 works out a pool's size by a floor division that guards on the remainder. Odd and even sides would
+    each be traced again, at every pool. Returns the function that puts that division back."""
+    if (division := getattr(_meta_registrations, "div_rtn", None)) is None:
+        return lambda: None
+    replace = partial(setattr, _meta_registrations, "div_rtn")
+    replace(operator.floordiv)
+    return partial(replace, division)
+
+
 @contextmanager
 def our_settings() -> Iterator[None]:
     """For one trace. Dynamo traces one frame at a time, so the user's own torch.compile never sees them.
@@ -84,11 +96,12 @@ def our_settings() -> Iterator[None]:
     """
     settings = {name: value for name, value in _SETTINGS.items() if hasattr(config, name)}
     with compile_lock, config.patch(settings), _quietly():
-        collects = gc.isenabled()
+        collects, put_back = gc.isenabled(), _pool_any_size()
         gc.disable()
         try:
             yield
         finally:
+            put_back()
             gc.collect(0)
             if collects:
                 gc.enable()
@@ -132,6 +145,7 @@ def wrap_current_backend(wrap: Callable[[Backend], Backend], unless_named: str) 
         if getattr(output.compiler_fn, "__name__", None) != unless_named:
             output.compiler_fn = wrap(output.compiler_fn)
             output.compiler_fn.__name__ = unless_named
+            output.add_cleanup_hook(_pool_any_size())
 
 
 def register_backend(backend: Any, name: str) -> None:
