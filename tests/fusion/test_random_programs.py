@@ -93,15 +93,16 @@ def strides(tensor):
     return [stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True) if size > 1]
 
 
-def assert_agrees(ours, exact, tolerance):
-    (found, aliases), (expected, expected_aliases) = ours, exact
-    assert found.keys() == expected.keys() and aliases == expected_aliases
+def assert_agrees(ours, stock, expected, tolerance):
+    """Layouts and aliases are stock's in the same dtype: on a GPU, float64 convolutions have a layout of their own."""
+    (found, aliases), (usual, usual_aliases) = ours, stock
+    assert found.keys() == expected.keys() and aliases == usual_aliases
     for name in expected:
         assert gap(found, expected, name) <= tolerance, name
         assert found[name].requires_grad == expected[name].requires_grad, name
         if name.startswith(("output", "input")):
-            assert strides(found[name]) == strides(expected[name]), name
-        elif name.startswith("gradient of x") and all(tensor.is_contiguous() for tensor in expected.values()):
+            assert strides(found[name]) == strides(usual[name]), name
+        elif name.startswith("gradient of x") and all(tensor.is_contiguous() for tensor in usual.values()):
             assert found[name].is_contiguous(), name
 
 
@@ -109,7 +110,7 @@ def test_capture_in_float64():
     def check(program):
         exact = stock_outcome(program)
         with cw.record() as calls:
-            assert_agrees(outcome(program, torch.float64, fuse=True), exact, 1e-9)
+            assert_agrees(outcome(program, torch.float64, fuse=True), exact, exact[0], 1e-9)
         assert backends(calls, "batch_norm") == {"reference"}
 
     each_program(check, most_steps=12, examples=40)
@@ -128,16 +129,12 @@ def gram_layers_in_float32(monkeypatch):
 
 def test_schedules_on_our_kernels(gram_layers_in_float32):
     def check(program):
-        exact = stock_outcome(program)
+        exact, stock = stock_outcome(program), stock_outcome(program, torch.float32)
         # Leave out a program with a value so near an activation's bend that rounding could take it across.
-        for other in (
-            stock_outcome(program, nudge=2e-5),
-            stock_outcome(program, nudge=-2e-5),
-            stock_outcome(program, torch.float32),
-        ):
+        for other in stock_outcome(program, nudge=2e-5), stock_outcome(program, nudge=-2e-5), stock:
             assume(all(gap(other[0], exact[0], name) < 2e-4 for name in exact[0]))
         with cw.backend("triton"), cw.record() as calls:
-            assert_agrees(outcome(program, torch.float32, fuse=True), exact, 1e-3)
+            assert_agrees(outcome(program, torch.float32, fuse=True), stock, exact[0], 1e-3)
         assert backends(calls, "batch_norm") == {"triton"}
 
     each_program(check, most_steps=7, examples=15)

@@ -87,6 +87,8 @@ def _by_reference(
     with torch.enable_grad(), torch.autocast(gradient.device.type, autocast, enabled=autocast is not None):
         # Aliases, so that a tensor that comes in twice, or that another input depends on, gets each gradient once.
         values = {graph.inputs[index]: tensor.view_as(tensor) for index, tensor in inputs.items()}
+        if has_no_memory(gradient):  # cuDNN's norm cannot take many gradients at once in channels-last
+            values = {value: tensor.clone(memory_format=torch.contiguous_format) for value, tensor in values.items()}
         out = reference.evaluate(
             reference.without_advancing(graph), values | dict(zip(graph.scalars, scalars, strict=True))
         )
