@@ -124,6 +124,35 @@ def test_a_model_with_no_layer_that_we_run_is_one_graph_and_equals_stock(graphs)
     assert len(graphs) == 1
 
 
+class Detector(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv, self.norm, _ = unit()
+
+    def forward(self, x):
+        return self.loss(x) if isinstance(x, dict) else self.predict(x)
+
+    def predict(self, x):
+        return self.features(x)
+
+    def features(self, x):
+        return self.norm(self.conv(x))
+
+    def loss(self, batch):
+        return self.forward(batch["images"]).square().mean() * batch["boxes"].sum().item()
+
+
+def test_a_loss_inside_the_model_does_not_make_the_network_trace_again(graphs):
+    stock = randomized(Detector())
+    fused = cw.fuse(copy.deepcopy(stock))
+    for count in 3, 4, 1, 0:
+        batch = {"images": images(), "boxes": torch.rand(count, 4, device=DEVICE)}
+        with cw.backend("triton"), cw.record() as calls:
+            assert_close(fused(batch), stock(batch))
+        assert backends(calls, "conv") == {"triton"}
+    assert len(graphs) == 1
+
+
 def test_a_size_read_from_an_inner_map_does_not_split_a_layer():
     def forward(self, x):
         y = self.unit[0](x)

@@ -4,6 +4,7 @@ It is an attribute of the instance, so the module keeps its exact type.
 """
 
 import contextlib
+import inspect
 import itertools
 import sys
 from collections.abc import Callable, Iterator
@@ -26,6 +27,7 @@ from convweld.runtime.errors import InputError
 from convweld.runtime.torch_compat import has_dispatch_mode
 
 _SEQUENTIAL = nn.Sequential.forward
+_MODULE_NAMES = frozenset(dir(nn.Module))
 
 
 def _in_order(module: nn.Module, input: Any, start: int = 0, stop: int | None = None) -> Any:
@@ -49,6 +51,19 @@ def _is_simple(module: nn.Module) -> bool:
     return known and not is_watched(module)
 
 
+def _only_dispatches(module: nn.Module, forward: Any) -> bool:
+    """Whether it calls methods of its class, and neither it nor they use a child.
+
+    A detector's forward, given a whole batch, calls its loss, which calls the network on the images. Captured together,
+    the network would be traced again at each of the loss's graph breaks, and whenever the number of boxes changed.
+    """
+    names = views.names_used(forward)
+    calls_method = any(inspect.isfunction(getattr(type(module), name, None)) for name in names - _MODULE_NAMES)
+    return calls_method and not any(
+        name in module._modules or isinstance(vars(module).get(name), Entry) for name in names
+    )
+
+
 class Entry(Bound, StandIn):
     def __init__(self, module: nn.Module, name: str, channels_last: bool, adopt: Callable[[nn.Module], bool]) -> None:
         super().__init__(module, name)
@@ -64,7 +79,7 @@ class Entry(Bound, StandIn):
         if is_dynamo_compiling():
             module = self.reference()
             if is_our_trace():
-                if self.name == "forward" and (self.is_compiled or has_hooks(module)):
+                if (self.is_compiled or has_hooks(module)) and self.name == "forward":
                     dynamo.graph_break("a module has a hook, or is compiled by itself")
             elif is_transformed_while_compiling():
                 return getattr(type(module), self.name)(module, *args, **kwargs)
@@ -115,7 +130,7 @@ class Entry(Bound, StandIn):
                 return function(module, *args, **kwargs)  # torch.fx's trace of a model shares its layers
             return self.uncaptured(module, args, kwargs)
         tensors = [given for given in (*args, *kwargs.values()) if isinstance(given, Tensor)]
-        if not tensors and self.name != "forward":
+        if not tensors and (self.name != "forward" or _only_dispatches(module, function)):
             return function(module, *args, **kwargs)
         if has_dispatch_mode() or not all(map(is_plain, tensors)):
             return self._as_written(

@@ -19,9 +19,13 @@ def names_in(code: CodeType) -> set[str]:
     return set(code.co_names).union(*inner)
 
 
-def calls_view(function: Any) -> bool:
+def names_used(function: Any) -> set[str]:
     code = getattr(inspect.unwrap(function), "__code__", None)
-    return code is not None and not names_in(code).isdisjoint(("view", "view_as"))
+    return set() if code is None else names_in(code)
+
+
+def calls_view(function: Any) -> bool:
+    return not names_used(function).isdisjoint(("view", "view_as"))
 
 
 @torch.compiler.allow_in_graph
