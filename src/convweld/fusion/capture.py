@@ -14,6 +14,7 @@ from torch import nn
 from convweld.fusion import dynamo, views
 from convweld.fusion.backend import lower
 from convweld.fusion.observer import scope
+from convweld.graph import precompile
 from convweld.nn._layers import is_watched
 from convweld.nn._markers import tracing
 
@@ -158,10 +159,12 @@ class Capture:
         for root in filter(self._adopt, modules):
             self._forwards |= {type(module): type(module).forward for module in root.modules()}
         self._traces[frame.f_code] += 1
+        if (weight := next(modules[0].parameters(), None)) is not None:
+            precompile.start_compiler(weight.device)
         with dynamo.our_settings():
             before, tracing.is_ours = dynamo.obstacles(), True
             try:
-                converted = self._torchdynamo_orig_backend(frame, *arguments)
+                converted = dynamo.convert(self._torchdynamo_orig_backend, frame, *arguments)
             except Exception as error:  # the frame will run as written, and raise if the fault is real
                 return _failure_from(error)
             finally:

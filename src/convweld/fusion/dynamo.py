@@ -5,6 +5,7 @@ import itertools
 import logging
 import math
 import operator
+import os
 import types
 import warnings
 from collections import Counter
@@ -17,10 +18,10 @@ import torch
 import torch._dynamo
 from torch import _meta_registrations, fx
 from torch._C._dynamo import eval_frame
-from torch._dynamo import config, trace_rules, utils
-from torch._dynamo.convert_frame import compile_lock
+from torch._dynamo import config, convert_frame, trace_rules, utils
 from torch._dynamo.eval_frame import OptimizedModule as OptimizedModule
 from torch._dynamo.exc import TorchRuntimeError as TorchRuntimeError
+from torch._dynamo.hooks import Hooks
 from torch._dynamo.symbolic_convert import tls
 from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrategy
 from torch.utils._sympy.printers import PythonPrinter
@@ -55,8 +56,22 @@ _copies = itertools.count()
 
 
 def converter(backend: Backend) -> Any:
-    """Dynamo's callback, which turns a frame into guarded code. None if Dynamo is turned off."""
-    return getattr(torch._dynamo.optimize(backend), "callback", None)
+    """Dynamo's callback, which turns a frame into guarded code. None if Dynamo is turned off, or cannot run here.
+
+    `torch._dynamo.optimize` gives the same, after a second spent on importing Inductor for its debugging tools.
+    """
+    if os.environ.get("TORCHDYNAMO_DISABLE") == "1" or not torch._dynamo.is_dynamo_supported():
+        return None
+    return convert_frame.catch_errors_wrapper(convert_frame.convert_frame(backend, Hooks()), Hooks())
+
+
+def convert(callback: Any, *arguments: Any) -> Any:
+    """CPython keeps frames in blocks of 16 KiB, and maps and unmaps one each time that the stack crosses its edge. A
+    trace does so tens of thousands of times. This function asks for so large a block that a trace fits in the rest."""
+    return callback(*arguments)
+
+
+convert.__code__ = convert.__code__.replace(co_stacksize=2**16)
 
 
 def _never(record: logging.LogRecord) -> bool:
@@ -95,7 +110,7 @@ def our_settings() -> Iterator[None]:
     A trace leaves cycles that hold the model. With the collector paused they stay young, and are quick to collect.
     """
     settings = {name: value for name, value in _SETTINGS.items() if hasattr(config, name)}
-    with compile_lock, config.patch(settings), _quietly():
+    with convert_frame.compile_lock, config.patch(settings), _quietly():
         collects, put_back = gc.isenabled(), _pool_any_size()
         gc.disable()
         try:

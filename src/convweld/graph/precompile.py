@@ -1,6 +1,7 @@
 """Compiling a graph's kernels side by side, backward's too, before they are needed."""
 
 import contextlib
+import importlib
 import math
 from collections import defaultdict
 from collections.abc import Hashable
@@ -10,6 +11,8 @@ import torch
 from convweld.graph.prepared import Prepared, prepare
 from convweld.graph.problem import Facts, GraphProblem
 from convweld.ops.common.sizes import bucket, ceil_div
+from convweld.runtime.context import state
+from convweld.runtime.device import describe, triton_refusals
 from convweld.runtime.errors import InputError
 from convweld.runtime.memory import map_form
 
@@ -19,6 +22,13 @@ _seen: defaultdict[Hashable, set[int]] = defaultdict(set)
 
 def compiles(device: torch.device) -> bool:
     return device.type == "cuda" and not torch.cuda.is_current_stream_capturing()
+
+
+def start_compiler(device: torch.device) -> None:
+    """For when no graph is known yet."""
+    if compiles(device) and state.context.backend != "reference":
+        if not triton_refusals(found := describe(device), requested=False):
+            importlib.import_module("convweld.runtime.launcher").start_triton(found.index)
 
 
 def _resized(problem: GraphProblem, batch: int, halved: bool) -> GraphProblem:

@@ -68,6 +68,25 @@ def _compilers(process: int) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(min(os.cpu_count() or 1, 16), "convweld-compile")
 
 
+@triton.jit
+def _nothing() -> None:
+    pass
+
+
+@functools.cache
+def start_triton(index: int) -> None:
+    """Triton's first compilation hashes its own library and builds its driver, which takes seconds and seldom needs the
+    GIL. An empty kernel gets that done on another thread. A failure is dropped, as in `compile_ahead`."""
+
+    def work() -> None:
+        with torch.cuda.device(index):
+            _nothing.warmup(grid=(1,))
+
+    place_triton_cache()
+    _compiling[_nothing] = ahead = _compilers(os.getpid()).submit(work)
+    ahead.add_done_callback(lambda _: _compiling.pop(_nothing, None))
+
+
 def _kind(argument: Any) -> Any:
     return argument if isinstance(argument, torch.dtype) else getattr(argument, "dtype", type(argument))
 
