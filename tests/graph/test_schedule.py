@@ -40,14 +40,15 @@ def block(name, x, training=True):
     yield Node("activation", {"x": f"{name}.sum"}, name, Activation("relu"))
 
 
-def problem(graph, batch, trains=lambda value: True):
+def problem(graph, batch, trains=lambda value: True, autocast=None):
     def facts(value):
         channels, filters = (256, 64) if ".narrow" in value else (64, 256)
-        form = map_form((filters, channels, 1, 1), HALF) if value.endswith("filters") else table_form(filters)
+        weight = map_form((filters, channels, 1, 1), torch.float32 if autocast else HALF)
+        form = weight if value.endswith("filters") else table_form(filters)
         form = map_form((batch, 256, 56, 56), HALF) if value == "x" else form
         return Facts(form, torch.device("meta"), True, trains(value) and "running" not in value)
 
-    return GraphProblem(graph, tuple(map(facts, graph.inputs)), Modes(None, False, None))
+    return GraphProblem(graph, tuple(map(facts, graph.inputs)), Modes(autocast, False, None))
 
 
 def stages(tasks):
@@ -84,6 +85,15 @@ def test_frozen_parts_get_no_tasks():
     inference = planner.plan(problem(Graph(tuple(block("a", "x", training=False))), 256, lambda value: False)).schedule
     assert not inference.backward and not inference.saved
     assert [task.op for task in inference.forward if task.stage == "forward"] == ["conv", "conv"]
+
+
+def test_weights_are_narrowed_in_one_task_if_backward_keeps_them():
+    graph = Graph((*block("a", "x"), *block("b", "a")))
+    first, *rest = planner.plan(problem(graph, 2, autocast=HALF)).schedule.forward
+    assert first.stage == "copies" and "copy" not in stages(rest)
+    assert set(first.reads.values()) == {value for value in graph.inputs if value.endswith("filters")}
+    inference = planner.plan(problem(graph, 2, lambda value: False, HALF)).schedule
+    assert stages(inference.forward).count("copy") == 4
 
 
 def test_a_second_reader_adds_its_gradient_inside_its_kernel():

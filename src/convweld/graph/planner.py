@@ -118,7 +118,6 @@ def plan(problem: GraphProblem) -> Scheduled | Refusal:
         OPS[node.op].forward(forward, node)
     inputs = problem.graph.inputs
     gradients = {value: built.gradients[value].name for value in inputs if value in built.gradients}
-    schedule = Schedule(
-        inputs, problem.graph.scalars, graph.output, tuple(forward.tasks), forms, backward, incoming, gradients
-    )
+    tasks = tuple(rewrites.rewrite_forward(forward))
+    schedule = Schedule(inputs, problem.graph.scalars, graph.output, tasks, forms, backward, incoming, gradients)
     return Scheduled(schedule, declined)

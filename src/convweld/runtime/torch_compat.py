@@ -10,6 +10,8 @@ from torch._prims_common import suggest_memory_format as suggest_memory_format
 empty_strided_cuda: Any = getattr(torch._C._dynamo.guards, "_empty_strided_cuda", None)
 # Dynamo's check of many tensors' types, devices, dtypes, shapes and strides, in one call.
 TensorGuards: Any = getattr(torch._C._dynamo.guards, "TensorGuards", None)
+# (targets, sources): in one launch, where each pair has the same strides.
+copy_many: Any = torch._foreach_copy_
 current_device: Callable[[], int] = getattr(torch._C, "_cuda_getDevice", torch.cuda.current_device)
 current_stream: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None)
 # Whether a gradient is one of the many that `is_grads_batched=True` sends at once. It has no memory of its own.

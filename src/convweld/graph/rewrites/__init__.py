@@ -1,7 +1,7 @@
 """Every rewrite, in the order in which they run. Each is a pure function.
 
 Those in `fuse` go by structure alone, so that a model's graph can be divided up before any size is known. Those in
-`specialize` go by sizes and by the device, and `rewrite_backward` works on the list of backward tasks.
+`specialize` go by sizes and by the device, and the last two groups work on the lists of tasks.
 """
 
 from collections.abc import Collection, Sequence
@@ -11,6 +11,7 @@ from convweld.graph.nodes import Graph
 from convweld.graph.problem import Known
 from convweld.graph.rewrites import (
     add,
+    casts,
     depthwise_gradients,
     epilogue,
     gram,
@@ -23,6 +24,7 @@ from convweld.graph.rewrites import (
     tails,
 )
 from convweld.graph.rewrites.changes import applied
+from convweld.graph.tasks.builder import Forward
 from convweld.runtime.schedule import Task
 
 
@@ -57,6 +59,10 @@ def specialize(graph: Graph, known: Known) -> tuple[Graph, dict[str, str]]:
         declined |= {value: change for value, change in changes.items() if isinstance(change, str)}
         graph = applied(graph, changes)
     return graph, declined
+
+
+def rewrite_forward(tasks: Forward) -> Sequence[Task]:
+    return casts.together(tasks.tasks, tasks.known, tasks.forms, tasks.saved)
 
 
 def rewrite_backward(tasks: Sequence[Task], graph: Graph, known: Known) -> Sequence[Task]:

@@ -8,6 +8,7 @@ from convweld.runtime.device import Device
 from convweld.runtime.memory import Form
 from convweld.runtime.registry import Kernel, registry
 from convweld.runtime.steps import Plan, Step
+from convweld.runtime.torch_compat import copy_many
 
 OP = "elementwise"
 
@@ -26,8 +27,35 @@ class CopyProblem:
         return "any"
 
 
+@dataclass(frozen=True)
+class CopiesProblem:
+    """Each source has its target's strides. All sources have one dtype, and so have all targets."""
+
+    device: Device
+    targets: tuple[Form, ...]
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.targets[0].dtype
+
+    @property
+    def layout(self) -> str:
+        return "any"
+
+
 def copy(problem: CopyProblem) -> Plan:
     return Plan("copy", ("x",), ("out",), {"out": problem.target}, (Step(torch.Tensor.copy_, ("out", "x")),))
+
+
+def _copy_pairs(*tensors: torch.Tensor) -> None:
+    count = len(tensors) // 2
+    copy_many(tensors[count:], tensors[:count])
+
+
+def copies(problem: CopiesProblem) -> Plan:
+    reads, writes = (tuple(f"{role}{index}" for index in range(len(problem.targets))) for role in ("x", "out"))
+    buffers = dict(zip(writes, problem.targets, strict=True))
+    return Plan("copies", reads, writes, buffers, (Step(_copy_pairs, reads + writes),))
 
 
 def _add_into(x: torch.Tensor, z: torch.Tensor, out: torch.Tensor) -> None:
@@ -39,4 +67,5 @@ def add(problem: CopyProblem) -> Plan:
 
 
 registry.register(Kernel(OP, "copy", "reference", "copy", copy))
+registry.register(Kernel(OP, "copies", "reference", "copies", copies))
 registry.register(Kernel(OP, "add", "reference", "add", add))
