@@ -61,6 +61,26 @@ def test_a_break_in_a_helper_or_under_a_decorator():
         assert "Graph breaks" in report
 
 
+def test_dynamo_stays_out_of_code_that_is_given_no_module(monkeypatch):
+    """A detector's box arithmetic makes hundreds of small calls, and each question about one costs the host."""
+
+    def area(x):
+        return x * 2
+
+    def boxes(x, layers):
+        print(end="")
+        return area(layers[0](x))
+
+    fused, stock = pair(lambda self, x: boxes(self.unit(x), [self.second]))
+    asked, ask = [], capture.Capture.__call__
+    monkeypatch.setattr(
+        capture.Capture, "__call__", lambda self, frame, *rest: asked.append(frame.f_code) or ask(self, frame, *rest)
+    )
+    assert_same(fused, stock)
+    assert boxes.__code__ in asked and area.__code__ not in asked
+    assert "second.0 second.1: conv, norm" in str(cw.explain(fused, images()))
+
+
 def test_where_dynamo_fails_the_children_fuse_and_explain_says_why(monkeypatch):
     rewrite = backend._rewrite
 

@@ -1,5 +1,6 @@
 """One function of one module under Dynamo, with convweld as the back end."""
 
+import inspect
 import sys
 import warnings
 import weakref
@@ -111,11 +112,14 @@ class Capture:
         code = frame.f_code
         if code is self._function.__code__:
             return self._own_frame(frame, arguments)
-        if code not in self._later_failures and dynamo.is_skipped(code):
-            self._later_failures[code] = Failure("")
+        if dynamo.is_skipped(code):
+            return dynamo.RUN_AS_WRITTEN
         if code not in self._later_failures:
             is_hook = sys._getframe(1).f_code.co_filename == _MODULE_CALLS and code.co_name != "forward"
-            if is_hook or not any(map(self._adopt, _modules_in(frame))) or self._is_at_limit(frame):
+            if is_hook or not any(map(self._adopt, _modules_in(frame))):
+                # A fused module that it calls captures itself. A decorator may have one among its `*args`.
+                return dynamo.RUN_AS_WRITTEN if code.co_flags & inspect.CO_VARARGS else dynamo.RUN_ALL_AS_WRITTEN
+            if self._is_at_limit(frame):
                 return dynamo.RUN_AS_WRITTEN
             if not isinstance(found := self._trace(frame, arguments), Failure):
                 return found

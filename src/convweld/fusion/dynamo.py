@@ -11,7 +11,7 @@ import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
@@ -34,6 +34,8 @@ graph_break: Callable[..., None] = torch._dynamo.graph_break
 CHECKPOINT = torch.ops.higher_order.tag_activation_checkpoint
 # A callback's answer for a frame that it leaves alone. It says nothing about later frames, or other callbacks.
 RUN_AS_WRITTEN = ConvertFrameReturn(apply_to_code=False)
+# The same, and the callback is not asked about the frames that this one calls either.
+RUN_ALL_AS_WRITTEN = ConvertFrameReturn(FrameExecStrategy(FrameAction.DEFAULT, FrameAction.SKIP), apply_to_code=False)
 
 _SETTINGS = {
     "skip_nnmodule_hook_guards": False,  # so that a hook added later is noticed
@@ -132,6 +134,12 @@ def own_copy(function: Any) -> Any:
 
 def is_skipped(code: types.CodeType) -> bool:
     """Whether Dynamo never starts a trace in this code, as in PyTorch's own."""
+    return _is_skipped(code, code.co_filename)
+
+
+@lru_cache(maxsize=4096)
+def _is_skipped(code: types.CodeType, file: str) -> bool:
+    """Equal code in two files compares equal, so the file is part of the key."""
     return trace_rules.check(code)
 
 
