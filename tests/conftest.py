@@ -42,6 +42,16 @@ def no_tuned_plans(monkeypatch, tmp_path):
     monkeypatch.setenv("CONVWELD_CACHE_DIR", str(tmp_path / "cache"))
 
 
+@pytest.fixture
+def always_gram(monkeypatch):
+    """Every widening 1×1 layer that can take the Gram form does, at sizes far below those where it pays."""
+    monkeypatch.setattr("convweld.ops.gram.configs.pays", lambda problem: problem.filters > problem.channels)
+    cache = importlib.import_module("convweld.runtime.plans").cache
+    cache.clear()
+    yield
+    cache.clear()
+
+
 @pytest.fixture(autouse=True)
 def repeatable(monkeypatch):
     """Seed each test, keep float32 exact, and fill fresh buffers with NaN so that an unwritten element shows."""

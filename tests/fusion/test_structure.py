@@ -177,7 +177,7 @@ def test_drop_path_draws_what_stock_draws(backend):
 
 def test_a_convolutions_bias_enters_the_running_mean_and_has_no_gradient():
     model = randomized(nn.Sequential(conv(bias=True), norm()))
-    assert_step_conforms(model, feature_map(3, 8, 4, 4), skip=["0.bias"])
+    assert_step_conforms(model, feature_map(3, 8, 4, 4), pooled=["0.bias"])
     with cw.backend("triton"):
         assert not step(cw.fuse(model), [feature_map(3, 8, 4, 4)])["0.bias"].any()
 

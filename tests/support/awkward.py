@@ -35,6 +35,7 @@ def models():
     yield nn.Sequential(*stem), 3, HALF
     yield nn.Sequential(bottleneck(24, 24), bottleneck(96, 24), bottleneck(96, 9, 2), bottleneck(36, 9)), 24, HALF
     yield nn.Sequential(InvertedResidual(8, 8, 1, 5), InvertedResidual(8, 7, 2, 9)), 8, HALF
+    yield cw.nn.ResNetUnit(9, 37, 1, act=None), 9, torch.float16
     grouped = [nn.Conv2d(120, 120, 3, stride, 1, groups=groups) for stride, groups in ((1, 5), (2, 3), (1, 30))]
     yield nn.Sequential(*(layer for conv in grouped for layer in (conv, nn.BatchNorm2d(120)))), 120, HALF
     yield cw.nn.ResNetUnit(136, 72, 1, act="silu"), 136, HALF
@@ -67,7 +68,8 @@ def workload(device):
     folding = mock.patch.object(gram_configs, "pays", lambda problem: problem.filters > problem.channels)
     with cw.backend("triton"), folding:
         for model, channels, dtype in models():
-            both_ways(cw.fuse(model.to(device, dtype))(made((3, channels, 13, 11), dtype)))
+            # Far from zero, a Gram layer takes its moments a second time.
+            both_ways(cw.fuse(model.to(device, dtype))(made((3, channels, 13, 11), dtype) + 100))
         for (shape, filters, taps, *geometry, dtype), last in itertools.product(DEPTHWISE, (False, True)):
             x = made(shape, dtype).contiguous(memory_format=torch.channels_last if last else torch.contiguous_format)
             both_ways(cw.depthwise_conv2d(x, made((filters, 1, *taps), dtype), made(filters, dtype), *geometry))

@@ -70,7 +70,21 @@ def repeatable_step(model, *arguments, **options):
     return run
 
 
-def assert_step_conforms(model, *inputs, backend="triton", autocast=None, differentiate=True, fuse=True, skip=()):
+def assert_pool_conforms(sides, names, dtype):
+    """Vectors of a few values each, judged as one: the worst of eight errors varies by more than twofold by chance.
+
+    A gradient that a later norm cancels has nothing to be relative to. Ours is at most twice as large as stock's.
+    """
+    sizes = {name: sides[2][name].abs().max() for name in names}
+    if cancelled := [name for name in names if sizes[name] < 1e-8]:
+        ours, stock = (torch.cat([side[name] for name in cancelled]).norm() for side in sides[:2])
+        assert ours <= 2 * stock, f"{cancelled}: {ours:.3g}, stock's {stock:.3g}"
+    if rest := [name for name in names if name not in cancelled]:
+        pools = (torch.cat([side[name] / float(sizes[name]) for name in rest]) for side in sides)
+        assert_conforms(*pools, str(rest), dtype)
+
+
+def assert_step_conforms(model, *inputs, backend="triton", autocast=None, differentiate=True, fuse=True, pooled=()):
     """Check a fused copy of the model, or a ResNetUnit itself, against stock. Returns the recorded calls."""
     ours, stock, exact = copy.deepcopy(model), copy.deepcopy(model), copy.deepcopy(model).double()
     with cw.backend(backend), cw.record() as calls:
@@ -79,7 +93,8 @@ def assert_step_conforms(model, *inputs, backend="triton", autocast=None, differ
         expected = step(stock, inputs, autocast, differentiate=differentiate)
         oracle = step(exact, [given.double() for given in inputs], differentiate=differentiate)
     assert found.keys() == expected.keys()
-    for name in found.keys() - set(skip):
+    assert_pool_conforms((found, expected, oracle), pooled, autocast)
+    for name in found.keys() - set(pooled):
         if found[name].is_floating_point():
             assert_conforms(found[name], expected[name], oracle[name], name, autocast)
         else:

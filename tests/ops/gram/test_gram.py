@@ -30,7 +30,7 @@ def check(model, *inputs, **options):
 @pytest.mark.parametrize(
     ("variant", "act"), [("plain", "relu6"), ("add", "relu"), ("shortcut", "leaky_relu"), ("add", None)]
 )
-def test_units(always, variant, act, training, dtype):
+def test_units(always_gram, variant, act, training, dtype):
     unit = cw.nn.ResNetUnit(24, 72, 1, act=act, fuse_add=variant == "add", has_shortcut=variant == "shortcut")
     others = {"plain": [], "add": [72], "shortcut": [24]}[variant]
     calls = check(unit.train(training), *(feature_map(3, channels, 7, 9, dtype=dtype) for channels in [24, *others]))
@@ -38,23 +38,23 @@ def test_units(always, variant, act, training, dtype):
 
 
 @pytest.mark.parametrize(("channels", "filters", "side"), [(5, 19, 6), (16, 32, 30), (136, 160, 6)])
-def test_sizes(always, channels, filters, side):
+def test_sizes(always_gram, channels, filters, side):
     check(cw.nn.ResNetUnit(channels, filters, 1, act=None), feature_map(3, channels, side, side, dtype=torch.bfloat16))
 
 
 @pytest.mark.parametrize("training", [True, False])
-def test_a_convolutions_bias(always, training):
+def test_a_convolutions_bias(always_gram, training):
     model = nn.Sequential(nn.Conv2d(8, 32, 1), nn.BatchNorm2d(32, affine=training)).train(training)
-    check(model, feature_map(3, 8, 6, 6, dtype=torch.bfloat16), skip=["0.bias"] * training)
+    check(model, feature_map(3, 8, 6, 6, dtype=torch.bfloat16), pooled=["0.bias"] * training)
 
 
 @pytest.mark.parametrize("block", [lambda: Bottleneck(32, 8), lambda: InvertedResidual(8, 8, 1, 4)])
-def test_blocks(always, block):
+def test_blocks(always_gram, block):
     model = block()
     check(model, feature_map(4, next(model.parameters()).shape[1], 9, 9, dtype=torch.float16))
 
 
-def test_rounding_does_not_add_up_in_the_layer_before(always):
+def test_rounding_does_not_add_up_in_the_layer_before(always_gram):
     """A gradient that follows the output is mostly projected away, and what rounding leaves of it sums over pixels."""
     model = nn.Sequential(nn.BatchNorm2d(8), nn.ReLU(), nn.Conv2d(8, 32, 1, bias=False), nn.BatchNorm2d(32))
     model, x = randomized(model), feature_map(8, 8, 32, 32, dtype=torch.bfloat16)
@@ -72,7 +72,7 @@ def test_rounding_does_not_add_up_in_the_layer_before(always):
     )
 
 
-def test_inputs_far_from_zero(always):
+def test_inputs_far_from_zero(always_gram):
     """Stock rounds the convolution's output to bfloat16 and loses most of it, so the bound here is one rounding."""
     unit = randomized(cw.nn.ResNetUnit(16, 32, 1, act=None))
     unit.conv.weight.data = unit.conv.weight.data.bfloat16().float()

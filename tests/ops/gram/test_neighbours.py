@@ -12,7 +12,7 @@ import convweld as cw
 from tests.support.checks import assert_conforms, ran
 from tests.support.training import assert_step_conforms, feature_map, randomized, step
 
-pytestmark = pytest.mark.usefixtures("always")
+pytestmark = pytest.mark.usefixtures("always_gram")
 HALF = torch.float16
 MASK_PASS = ("triton", "norm_mask_gradient")
 
@@ -31,8 +31,8 @@ def decided(model):
     return model
 
 
-def undone(model):
-    """With no unit near its bend, the next norm undoes an inner norm or a shift, whose gradients are rounding."""
+def small_vectors(model):
+    """The inner norms' parameters, and every shift. With no unit near its bend, the next norm cancels most shifts."""
     return [name for name, _ in model.named_parameters() if "bn1" in name or "bn2" in name or name.endswith("bias")]
 
 
@@ -51,7 +51,7 @@ def mask_passes(calls):
 
 def test_each_block_masks_the_gradient_for_the_one_before():
     model, x = four_blocks()
-    calls = assert_step_conforms(decided(model), x, autocast=HALF, skip=undone(model))
+    calls = assert_step_conforms(decided(model), x, autocast=HALF, pooled=small_vectors(model))
     assert mask_passes(calls) == 1  # for the last block, whose output is the user's
     assert sum(call.kernel == "fold_data_gradient" for call in calls) == 5  # the first block's shortcut folds too
 
@@ -79,7 +79,7 @@ class TwoReaders(nn.Sequential):
 
 def test_a_map_with_a_second_reader_is_masked_by_its_own_layer():
     model, x = two_blocks()
-    assert mask_passes(assert_step_conforms(TwoReaders(*model), x, autocast=HALF, skip=undone(model))) == 2
+    assert mask_passes(assert_step_conforms(TwoReaders(*model), x, autocast=HALF, pooled=small_vectors(model))) == 2
 
 
 def test_handing_over_the_mask_changes_no_bit():

@@ -21,7 +21,7 @@ def _statistics(tasks: Builder, node: Node) -> Node:
 
 
 def moments(tasks: Forward, node: Node) -> None:
-    reads = conv.prepare(tasks, node)._asdict()
+    reads = conv.prepare(tasks, node)._asdict() | {"eps": _statistics(tasks, node).inputs["eps"]}
     if spread := _spread(tasks, node):
         tasks.moments[node.output] = f"{node.output}.moments"
         tasks.task(node, OP, "moments", node.settings, reads, {"moments": tasks.moments[node.output], "spread": spread})
@@ -68,9 +68,10 @@ def backward(tasks: Backward, node: Node) -> None:
     problem, statistics, source = node.settings, _statistics(tasks, node), node.inputs["x"]
     spread, dw = _spread(tasks, node), tasks.new_gradient(node.inputs["weight"])
     reads = {**conv.operands(tasks, node)._asdict(), "dy": tasks.complete(node.output), "spread": spread}
+    reads["statistics"] = statistics.output
     between = {"matrix": f"{node.output}.matrix", "terms": spread and f"{node.output}.terms"}
     writes = {**between, "dw": dw, **norm.parameter_gradients(tasks, statistics)}
-    tasks.task(node, OP, "weight_gradient", problem, {**reads, "statistics": statistics.output}, writes, Shown(CONV))
+    tasks.task(node, OP, "weight_gradient", problem, reads, writes, Shown(CONV))
     if problem.norm.tail.after.name == "none":  # else the task that applied the mask has shown it
         norm.show(tasks, "fold_weight_gradient", statistics)
     tasks.give(node, node.inputs["weight"], dw)

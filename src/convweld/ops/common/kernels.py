@@ -51,6 +51,13 @@ def narrow(value: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
         return value.to(dtype)
 
 
+@triton.jit
+def in_halves(value: tl.tensor, dtype: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """Two numbers whose sum holds twice the dtype's digits."""
+    upper = narrow(value, dtype)
+    return upper, narrow(value - upper.to(tl.float32), dtype)
+
+
 @tl.core.builtin
 def on_nvidia(_semantic: Any = None) -> tl.constexpr:
     return tl.constexpr(_semantic.builder.options.backend_name == "cuda")

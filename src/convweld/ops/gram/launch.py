@@ -1,15 +1,19 @@
 """A Gram layer's plans. Batch norm's finalize follows the first."""
 
+import torch
+
 from convweld.ops.common.sizes import alignment, ceil_div, power_of_two
 from convweld.ops.conv import configs as conv_configs
 from convweld.ops.conv import launch as conv_launch
 from convweld.ops.gram import configs
-from convweld.ops.gram.kernels import backward, forward
+from convweld.ops.gram.kernels import backward, direct, forward
 from convweld.ops.gram.problem import GramProblem
 from convweld.ops.norm.launch import PARAMETER_GRADIENTS
 from convweld.runtime.launcher import Launch
 from convweld.runtime.memory import Form, map_form, table_form
 from convweld.runtime.steps import Length, Plan, Step
+
+_BLOCK = 32  # filters, and channels, in a tile of the small products
 
 
 def _sizes(problem: GramProblem) -> dict[str, int]:
@@ -18,6 +22,10 @@ def _sizes(problem: GramProblem) -> dict[str, int]:
 
 def _whole_row(problem: GramProblem) -> int:
     return max(16, power_of_two(problem.channels))
+
+
+def _has_units(problem: GramProblem) -> bool:
+    return problem.dtype == torch.float16
 
 
 def moments(problem: GramProblem) -> Plan:
@@ -31,21 +39,34 @@ def moments(problem: GramProblem) -> Plan:
         ALIGN=alignment(channels), BLOCK_ROWS=tile.depth, BLOCK_CHANNELS=tile.rows,
         **conv_launch.options(problem.conv, tile),
     )  # fmt: skip
-    total = conv_launch.sum_of_parts(device, parts, (channels + 2, channels, 1, 1), (channels, 1, 0, 0))
-    project = Launch(
-        forward.fold_moments, device, (ceil_div(filters, 32), ceil_div(channels, 32)), **_sizes(problem),
-        PRECISION="tf32x3" if device.kind == "cuda" else "ieee", ALIGN=alignment(channels), BLOCK=32,
-        num_warps=device.warps(128),
+    total = conv_launch.sum_of_parts(device, parts, (channels + 1, channels, 1, 1), (channels, 1, 0, 0))
+    grid = (ceil_div(filters, _BLOCK), ceil_div(channels, _BLOCK))
+    small = {**_sizes(problem), "ALIGN": alignment(channels), "BLOCK": _BLOCK, "num_warps": device.warps(128)}
+    project = Launch(forward.fold_moments, device, grid, **small, PRECISION="tf32x3" if device.capability else "ieee")
+    shares = min(ceil_div(2 * device.processors, grid[0]), ceil_div(rows, 64))
+    again = Launch(
+        direct.fold_direct_products, device, (grid[0], shares), **small,
+        BLOCK_ROWS=64, BLOCK_CHANNELS=_whole_row(problem),
     )  # fmt: skip
+    mend = Launch(direct.fold_direct_moments, device, grid, **small, parts=shares)
     buffers = {
-        "parts": table_form(parts, channels + 2, channels),
-        "gram": table_form(channels + 2, channels),
-        "moments": table_form(project.grid[1], 3, filters),
+        "parts": table_form(parts, channels + 1, channels),
+        "gram": table_form(channels + 1, channels),
+        "moments": table_form(grid[1], 3, filters),
         "spread": problem.spread,
+        "least": table_form(filters),
+        "lost": table_form(grid[0], dtype=torch.int32),
+        "products": table_form(shares, filters, channels),
     }
     writes = ("moments", "spread")
-    steps = (Step(products, ("x", "parts")), Step(total, ("parts", "gram")), Step(project, ("gram", "w", *writes)))
-    return Plan("fold_moments", ("x", "w"), writes, buffers, steps)
+    steps = (
+        Step(products, ("x", "parts")),
+        Step(total, ("parts", "gram")),
+        Step(project, ("gram", "w", *writes, "least")),
+        Step(again, ("x", "w", *writes, "least", "lost", "products", "eps")),
+        Step(mend, ("lost", "products", "w", *writes)),
+    )
+    return Plan("fold_moments", ("x", "w", "eps"), writes, buffers, steps)
 
 
 def weight_gradient(problem: GramProblem) -> Plan:
@@ -67,21 +88,29 @@ def weight_gradient(problem: GramProblem) -> Plan:
     if problem.norm.settings.batch_statistics:
         buffers["terms"] = table_form(2 * filters + channels)
     reads, writes = ("w", "statistics", "spread"), ("matrix", "terms", "dw", *PARAMETER_GRADIENTS)
-    steps = (products, Step(finish, ("parts", "sums", *reads, *writes, Length("parts"))))
+    finished = (None, *writes[1:]) if _has_units(problem) else writes  # the data gradient then fills the matrix
+    steps = (products, Step(finish, ("parts", "sums", *reads, *finished, Length("parts"))))
     return Plan("fold_weight_gradient", ("x", "dy", *reads), writes, buffers, steps)
 
 
 def data_gradient(problem: GramProblem) -> Plan:
     """Completes the matrix and the terms in place, and then multiplies."""
     device, channels, filters = problem.device, problem.channels, problem.filters
-    steps = []
+    buffers, steps = {"dx": map_form(problem.conv.input, problem.dtype, problem.conv.pitch)}, []
+    if _has_units(problem):
+        buffers["units"] = table_form(2, channels)
+        in_units = Launch(
+            backward.fold_matrix_in_units, device, (ceil_div(channels, 8),), channels=channels, filters=filters,
+            ALIGN=alignment(channels), BLOCK_FILTERS=512, BLOCK_COLUMNS=8, num_warps=device.warps(256),
+        )  # fmt: skip
+        steps.append(Step(in_units, ("w", "statistics", "matrix", "units")))
     if problem.norm.settings.batch_statistics:
         correction = Launch(
             backward.fold_correction, device, (ceil_div(channels, 16),), channels=channels, filters=filters,
-            TF32=device.kind == "cuda", ALIGN=alignment(channels), BLOCK_FILTERS=64 if device.capability >= 90 else 16,
+            ALIGN=alignment(channels), BLOCK_FILTERS=64 if device.shared_bytes > 200 * 1024 else 16,
             BLOCK_CHANNELS=_whole_row(problem), BLOCK_COLUMNS=16, num_warps=device.warps(128), num_stages=3,
         )  # fmt: skip
-        steps.append(Step(correction, ("w", "spread", "matrix", "terms")))
+        steps.append(Step(correction, ("w", "spread", "matrix", "terms", "units")))
     tile = configs.data_gradient_tile(problem)
     programs = ceil_div(problem.norm.rows, tile.rows) * ceil_div(channels, tile.columns)
     product = Launch(
@@ -89,7 +118,6 @@ def data_gradient(problem: GramProblem) -> Plan:
         ALIGN=alignment(channels, filters), BLOCK_ROWS=tile.rows, BLOCK_COLUMNS=tile.columns, BLOCK_DEPTH=tile.depth,
         **conv_launch.options(problem.conv, tile),
     )  # fmt: skip
-    reads = ("dy", "x", "matrix", "terms", "onto")
-    steps.append(Step(product, (*reads, "dx")))
-    buffers = {"dx": map_form(problem.conv.input, problem.dtype, problem.conv.pitch)}
-    return Plan("fold_data_gradient", (*reads, "w", "spread"), ("dx",), buffers, tuple(steps))
+    steps.append(Step(product, ("dy", "x", "matrix", "terms", "units", "onto", "dx")))
+    reads = ("dy", "x", "matrix", "terms", "onto", "w", "spread", "statistics")
+    return Plan("fold_data_gradient", reads, ("dx",), buffers, tuple(steps))

@@ -71,9 +71,13 @@ def _store_row(
     ADD: tl.constexpr,
     MOMENTS: tl.constexpr,
 ) -> tl.tuple:
-    """Write one output row. Moments are summed around each lane's first output, so a large mean costs no digits."""
+    """Write one output row. Moments are summed around each lane's first output, so a large mean costs no digits.
+
+    If that output is an outlier, it costs some that only float32 would miss. There the shift follows the mean.
+    """
     start, _, room, column_step, row_step = strip
-    shift, linear, square = sums
+    shift, linear, square, seen = sums
+    FOLLOWS: tl.constexpr = MOMENTS and start.dtype.element_ty == tl.float32
     at, room = start + row * row_step, tl.where(wanted, room, 0)
     if ADD:
         earlier = load_row(onto, row, wanted, len(totals), 0, COLUMNS)
@@ -89,7 +93,13 @@ def _store_row(
                 shift = tl.where(mask & (shift != shift), rounded.to(tl.float32), shift)
             gap = tl.where(mask, rounded.to(tl.float32) - shift, 0.0)
             linear, square = linear + gap, tl.fma(gap, gap, square)
-    return shift, linear, square
+        if FOLLOWS:
+            seen += tl.where(mask, 1.0, 0.0)
+    if FOLLOWS:
+        moved = shift + linear / tl.maximum(seen, 1.0)
+        step = tl.where(seen > 0.0, moved - shift, 0.0)
+        shift, linear, square = moved, linear - seen * step, square - step * (2.0 * linear - seen * step)
+    return shift, linear, square, seen
 
 
 @triton.jit
@@ -195,7 +205,7 @@ def depthwise_sliding(
     weights = load_filter(weight_ptr, block, channels, ROWS, COLUMNS, TILE, REVERSED)
     zero = tl.zeros((TILE.lanes, TILE.channels), tl.float32)
     blank = (zero if bias_ptr is None else _load_constant(bias_ptr, 0, block, channels, TILE),) * TILE.width
-    counts, sums = tl.zeros((TILE.lanes, 1), tl.float32), (zero + float("nan"), zero, zero)  # NaN: no shift yet
+    counts, sums = tl.zeros((TILE.lanes, 1), tl.float32), (zero + float("nan"), zero, zero, zero)  # NaN: no shift yet
 
     for item in range(part, items, parts):
         residue, segment = item % ROWS.dilation, item // ROWS.dilation % segments
@@ -245,7 +255,7 @@ def depthwise_sliding(
             step += 1
 
     if MOMENTS:
-        shift, linear, square = sums
+        shift, linear, square, _ = sums
         offset = linear / tl.maximum(counts, 1.0)
         mean, m2 = tl.where(counts > 0, shift + offset, 0.0), square - linear * offset
         count, mean, m2 = tl.reduce((counts + zero, mean, tl.where(m2 < 0, 0.0, m2)), 0, merge_moments)

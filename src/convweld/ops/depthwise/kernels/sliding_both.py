@@ -126,7 +126,7 @@ def depthwise_sliding_gradients(
                     for place in tl.static_range(TILE.width):
                         masked += (through_activation(totals[index][place], inputs[index][place], BEFORE),)
                     finished += (masked,)
-                store_step(dx, dx, step, bounds, finished, (zero, zero, zero), ROWS, COLUMNS, False, False)
+                store_step(dx, dx, step, bounds, finished, (zero,) * 4, ROWS, COLUMNS, False, False)
                 step += 1
 
     slots: tl.tuple = ()

@@ -5,12 +5,15 @@ dX = g A + X Q + c      A = diag(a) W      Q = Wᵀ diag(b) A      c = −(dβ /
 
 The three terms of dX cancel in the sums that the layer before takes over all pixels, so a rounding that they do not
 share grows with M there. Hence Q and c are made from A as rounded, and Q is kept as two 16-bit matrices.
+
+A goes as 1 / deviation, and Q as the gradient over the variance, so neither stays within float16's range. In float16
+each of their columns is therefore stored over a power of two, its *unit*, which the last product multiplies back.
 """
 
 import triton
 import triton.language as tl
 
-from convweld.ops.common.kernels import aligned, dot, narrow, pitch_of
+from convweld.ops.common.kernels import aligned, dot, in_halves, narrow, pitch_of
 from convweld.ops.norm.kernels.statistics import INVERSE_DEVIATION, MEAN, SCALE
 from convweld.runtime.launcher import kernel
 
@@ -19,6 +22,13 @@ from convweld.runtime.launcher import kernel
 def _store_one(vector_ptr: tl.tensor, index: tl.tensor, value: tl.tensor) -> None:
     if vector_ptr is not None:
         tl.store(vector_ptr + index, narrow(value, vector_ptr.dtype.element_ty))
+
+
+@triton.jit
+def _unit(largest: tl.tensor) -> tl.tensor:
+    """The power of two that brings this magnitude to between 2¹⁴ and 2¹⁵."""
+    exponent = tl.maximum(largest.to(tl.int32, bitcast=True) & 0x7F800000, 30 << 23)
+    return (exponent - (14 << 23)).to(tl.float32, bitcast=True)
 
 
 @kernel
@@ -45,7 +55,7 @@ def fold_weight_gradient(
     BLOCK_CHANNELS: tl.constexpr,
 ) -> None:
     # One filter a program, out of the L2 cache: adds up the parts of gᵀX and of dβ, and writes the parameters'
-    # gradients, a row of A, and the terms b and −dβ / M. Frozen statistics have no spread, and need no terms.
+    # gradients, the terms b and −dβ / M, and in bfloat16 a row of A. Frozen statistics have no spread, and no terms.
     channels = aligned(channels, ALIGN)
     filter, channel = tl.program_id(0), tl.arange(0, BLOCK_CHANNELS)
     inside, offset = channel < channels, filter * channels + channel
@@ -79,7 +89,49 @@ def fold_weight_gradient(
     tl.store(
         dw_ptr + filter * filter_stride + channel * channel_stride, narrow(dw, dw_ptr.dtype.element_ty), mask=inside
     )
-    tl.store(matrix_ptr + offset, narrow(scale * w, matrix_ptr.dtype.element_ty), mask=inside)
+    if matrix_ptr is not None:
+        tl.store(matrix_ptr + offset, narrow(scale * w, matrix_ptr.dtype.element_ty), mask=inside)
+
+
+@triton.jit
+def _scaled_weights(
+    w_ptr: tl.tensor,
+    statistics_ptr: tl.tensor,
+    filter: tl.tensor,
+    filters: tl.tensor,
+    column: tl.tensor,
+    channels: tl.tensor,
+) -> tl.tensor:
+    w = tl.load(w_ptr + filter * channels + column, mask=(filter < filters) & (column < channels), other=0.0)
+    return w.to(tl.float32) * tl.load(statistics_ptr + SCALE * filters + filter, mask=filter < filters, other=0.0)
+
+
+@kernel
+def fold_matrix_in_units(
+    w_ptr: tl.tensor,
+    statistics_ptr: tl.tensor,
+    matrix_ptr: tl.tensor,
+    units_ptr: tl.tensor,
+    channels: tl.int32,
+    filters: tl.int32,
+    ALIGN: tl.constexpr,
+    BLOCK_FILTERS: tl.constexpr,
+    BLOCK_COLUMNS: tl.constexpr,
+) -> None:
+    # A in float16, a few columns a program, out of the L2 cache: one pass finds their units, and a second writes them.
+    channels = aligned(channels, ALIGN)
+    column = tl.program_id(0) * BLOCK_COLUMNS + tl.arange(0, BLOCK_COLUMNS)[None, :]
+    step = tl.arange(0, BLOCK_FILTERS)[:, None]
+    largest = tl.zeros((BLOCK_FILTERS, BLOCK_COLUMNS), tl.float32)
+    for start in range(0, filters, BLOCK_FILTERS):
+        scaled = _scaled_weights(w_ptr, statistics_ptr, start + step, filters, column, channels)
+        largest = tl.maximum(largest, tl.abs(scaled))
+    unit = _unit(tl.max(largest, 0, keep_dims=True))
+    tl.store(units_ptr + column, unit, mask=column < channels)
+    for start in range(0, filters, BLOCK_FILTERS):
+        scaled = _scaled_weights(w_ptr, statistics_ptr, start + step, filters, column, channels)
+        inside = (start + step < filters) & (column < channels)
+        tl.store(matrix_ptr + (start + step) * channels + column, narrow(scaled / unit, tl.float16), mask=inside)
 
 
 @kernel
@@ -88,15 +140,16 @@ def fold_correction(
     spread_ptr: tl.tensor,
     matrix_ptr: tl.tensor,
     terms_ptr: tl.tensor,
+    units_ptr: tl.tensor,
     channels: tl.int32,
     filters: tl.int32,
-    TF32: tl.constexpr,
     ALIGN: tl.constexpr,
     BLOCK_FILTERS: tl.constexpr,
     BLOCK_CHANNELS: tl.constexpr,
     BLOCK_COLUMNS: tl.constexpr,
 ) -> None:
     # A few columns of Q a program, out of the L2 cache. Its two halves go under A in the matrix, and c after the terms.
+    # With units, c is in A's, and Q's own are a multiple of those.
     channels = aligned(channels, ALIGN)
     channel = tl.arange(0, BLOCK_CHANNELS)
     column = tl.program_id(0) * BLOCK_COLUMNS + tl.arange(0, BLOCK_COLUMNS)[None, :]
@@ -112,22 +165,45 @@ def fold_correction(
         )
         scaled = tl.load(matrix_ptr + filter * channels + column, mask=inside, other=0.0).to(tl.float32)
         sloped = scaled * tl.load(terms_ptr + filter, mask=filter < filters, other=0.0)
-        if w.dtype == tl.bfloat16:  # it has float32's range, and two of its numbers hold as many digits as Q keeps
-            high = narrow(sloped, tl.bfloat16)
-            total = dot(tl.trans(w), high, total, False)
-            total = dot(tl.trans(w), narrow(sloped - high.to(tl.float32), tl.bfloat16), total, False)
-        else:
-            total = dot(tl.trans(w).to(tl.float32), sloped, total, TF32)
+        high, low = in_halves(sloped, tl.bfloat16)  # it has float32's range
+        if w.dtype == tl.float16:
+            w, rest = in_halves(w.to(tl.float32), tl.bfloat16)
+            total = dot(tl.trans(rest), high, total, False)
+        total = dot(tl.trans(w), high, total, False)
+        total = dot(tl.trans(w), low, total, False)
         constants += scaled * tl.load(terms_ptr + filters + filter, mask=filter < filters, other=0.0)
-    upper = narrow(total, matrix_ptr.dtype.element_ty)
-    lower = narrow(total - upper.to(tl.float32), matrix_ptr.dtype.element_ty)
+    unit = 1.0
+    if units_ptr is not None:
+        unit = _unit(tl.max(tl.abs(total), 0, keep_dims=True))
+        tl.store(units_ptr + channels + column, unit, mask=column < channels)
+    upper, lower = in_halves(total / unit, matrix_ptr.dtype.element_ty)
     inside = (channel < channels)[:, None] & (column < channels)
     tl.store(matrix_ptr + (filters + channel[:, None]) * channels + column, upper, mask=inside)
     tl.store(matrix_ptr + (filters + channels + channel[:, None]) * channels + column, lower, mask=inside)
-    rounded = upper.to(tl.float32) + lower.to(tl.float32)
+    rounded = (upper.to(tl.float32) + lower.to(tl.float32)) * unit
     mean = tl.load(spread_ptr + filters * channels + channel, mask=channel < channels, other=0.0)
     constant = tl.sum(constants, 0, keep_dims=True) - tl.sum(mean[:, None] * rounded, 0, keep_dims=True)
     tl.store(terms_ptr + 2 * filters + column, constant, mask=column < channels)
+
+
+@triton.jit
+def _multiply(
+    total: tl.tensor, operands: tl.tuple, begin: tl.tensor, end: tl.tensor, ALIGN: tl.constexpr, BLOCK: tl.constexpr
+) -> tl.tensor:
+    """Some steps of one pipelined loop: over g's channels, then over X's once for each half of Q."""
+    g_ptr, x_ptr, matrix_ptr, row, rows, column, channels, filters = operands
+    lane, g_steps = tl.arange(0, BLOCK), tl.cdiv(filters, BLOCK)
+    for step in range(begin, end):
+        in_g, later = step < g_steps, step - g_steps
+        first = tl.where(in_g, step, later // 2) * BLOCK
+        depth = aligned(tl.where(in_g, filters, channels), ALIGN)
+        left_ptr = tl.where(in_g, g_ptr, x_ptr) + row.to(tl.int64) * depth + first + lane[None, :]
+        right_row = tl.where(in_g, 0, filters + later % 2 * channels) + first + lane[:, None]
+        deep = lane < depth - first
+        left = tl.load(left_ptr, mask=(row < rows) & deep[None, :], other=0.0)
+        right = tl.load(matrix_ptr + right_row * channels + column, mask=deep[:, None] & (column < channels), other=0.0)
+        total = dot(left, right, total, False)
+    return total
 
 
 @kernel
@@ -136,6 +212,7 @@ def fold_data_gradient(
     x_ptr: tl.tensor,
     matrix_ptr: tl.tensor,
     terms_ptr: tl.tensor,
+    units_ptr: tl.tensor,
     onto_ptr: tl.tensor,
     dx_ptr: tl.tensor,
     rows: tl.int32,
@@ -153,21 +230,20 @@ def fold_data_gradient(
     row = tl.program_id(0) // column_tiles * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)[:, None]
     column = tl.program_id(0) % column_tiles * BLOCK_COLUMNS + tl.arange(0, BLOCK_COLUMNS)[None, :]
     total = tl.zeros((BLOCK_ROWS, BLOCK_COLUMNS), tl.float32)
-    lane = tl.arange(0, BLOCK_DEPTH)
-    # One pipelined loop: over g's channels, then over X's once for each half of Q.
-    g_steps, x_steps = tl.cdiv(filters, BLOCK_DEPTH), 0 if terms_ptr is None else tl.cdiv(channels, BLOCK_DEPTH)
-    for step in range(g_steps + 2 * x_steps):
-        in_g, later = step < g_steps, step - g_steps
-        first = tl.where(in_g, step, later // 2) * BLOCK_DEPTH
-        depth = aligned(tl.where(in_g, filters, channels), ALIGN)
-        left_ptr = tl.where(in_g, g_ptr, x_ptr) + row.to(tl.int64) * depth + first + lane[None, :]
-        right_row = tl.where(in_g, 0, filters + later % 2 * channels) + first + lane[:, None]
-        deep = lane < depth - first
-        left = tl.load(left_ptr, mask=(row < rows) & deep[None, :], other=0.0)
-        right = tl.load(matrix_ptr + right_row * channels + column, mask=deep[:, None] & (column < channels), other=0.0)
-        total = dot(left, right, total, False)
+    operands = (g_ptr, x_ptr, matrix_ptr, row, rows, column, channels, filters)
+    steps = tl.cdiv(filters, BLOCK_DEPTH)
+    if terms_ptr is not None:
+        x_steps = 2 * tl.cdiv(channels, BLOCK_DEPTH)
+        if units_ptr is None:
+            steps += x_steps
+        else:  # X Q comes first, and is then brought into A's units
+            total = _multiply(total, operands, steps, steps + x_steps, ALIGN, BLOCK_DEPTH)
+            total *= tl.load(units_ptr + channels + column, mask=column < channels, other=0.0)
+    total = _multiply(total, operands, 0, steps, ALIGN, BLOCK_DEPTH)
     if terms_ptr is not None:
         total += tl.load(terms_ptr + 2 * filters + column, mask=column < channels, other=0.0)
+    if units_ptr is not None:
+        total *= tl.load(units_ptr + column, mask=column < channels, other=0.0)
     inside, offset = (row < rows) & (column < channels), row.to(tl.int64) * pitch_of(channels, OUT_PITCH) + column
     if onto_ptr is not None:
         total += tl.load(onto_ptr + offset, mask=inside, other=0.0).to(tl.float32)

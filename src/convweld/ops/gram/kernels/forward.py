@@ -1,4 +1,9 @@
-"""Y's moments from X's: mean = W μ and variance = rowsum((W Σ) ⊙ W)."""
+"""Y's moments from X's: mean = W μ and variance = rowsum((W Σ) ⊙ W).
+
+That sum cancels where X lies far from zero, or where its channels move together in a way that a filter ignores. Its
+rounding then grows with the square of X's size, and stock's only in proportion. Such filters are found on the GPU, and
+`direct.py` takes their moments again from Y itself.
+"""
 
 import triton
 import triton.language as tl
@@ -6,62 +11,16 @@ import triton.language as tl
 from convweld.ops.common.kernels import aligned, dot, narrow, store_moments
 from convweld.runtime.launcher import kernel
 
-_SAMPLES = tl.constexpr(16)
+# How much larger a variance's terms may be than the variance: those from X's mean, and those from its spread, which
+# outliers make worse. A trained ResNet-50 reaches about 120 and 5.
+_MOST_OFFSET = tl.constexpr(256.0)
+_MOST_SPREAD = tl.constexpr(32.0)
 
 
 @triton.jit
-def _origin(x_ptr: tl.tensor, rows: tl.tensor, channel: tl.tensor, channels: tl.tensor) -> tl.tensor:
-    """For channels far from zero, a value near their mean, from rows spread over X; for the rest, zero.
-
-    Near-equal numbers subtract exactly, so the shift costs no precision where it is used.
-    """
-    row = tl.arange(0, _SAMPLES)[:, None].to(tl.int64) * rows // _SAMPLES
-    x = tl.load(x_ptr + row * channels + channel[None, :], mask=(channel < channels)[None, :], other=0.0).to(tl.float32)
-    mean = tl.sum(x, 0) / _SAMPLES
-    variance = tl.sum((x - mean[None, :]) * (x - mean[None, :]), 0) / _SAMPLES
-    return narrow(tl.where(mean * mean > 64.0 * variance, mean, 0.0), x_ptr.dtype.element_ty).to(tl.float32)
-
-
-@triton.jit
-def _tile(
-    x_ptr: tl.tensor,
-    row: tl.tensor,
-    rows: tl.tensor,
-    channel: tl.tensor,
-    channels: tl.tensor,
-    origin: tl.tensor,
-    SHIFTED: tl.constexpr,
-) -> tl.tensor:
-    inside = (row < rows) & (channel < channels)[None, :]
-    x = tl.load(x_ptr + row.to(tl.int64) * channels + channel[None, :], mask=inside, other=0.0)
-    if SHIFTED:
-        x = narrow(tl.where(inside, x.to(tl.float32) - origin[None, :], 0.0), x.dtype)
-    return x
-
-
-@triton.jit
-def _products(
-    x_ptr: tl.tensor,
-    rows: tl.tensor,
-    channels: tl.tensor,
-    left: tl.tensor,
-    right: tl.tensor,
-    left_origin: tl.tensor,
-    right_origin: tl.tensor,
-    SHIFTED: tl.constexpr,
-    BLOCK_ROWS: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor]:
-    """This part's XᵀX and column sums. The latter are a product too: on Hopper, a tile that feeds both `tl.dot` and
-    `tl.sum` in a pipelined loop is reported to give wrong results."""
-    total = tl.zeros((left.shape[0], right.shape[0]), tl.float32)
-    sums = tl.zeros((left.shape[0], 16), tl.float32)
-    ones = narrow(tl.full((BLOCK_ROWS, 16), 1.0, tl.float32), x_ptr.dtype.element_ty)
-    for start in range(tl.program_id(1) * BLOCK_ROWS, rows, tl.num_programs(1) * BLOCK_ROWS):
-        row = start + tl.arange(0, BLOCK_ROWS)[:, None]
-        transposed = tl.trans(_tile(x_ptr, row, rows, left, channels, left_origin, SHIFTED))
-        total = dot(transposed, _tile(x_ptr, row, rows, right, channels, right_origin, SHIFTED), total, False)
-        sums = dot(transposed, ones, sums, False)
-    return total, tl.sum(tl.where(tl.arange(0, 16)[None, :] == 0, sums, 0.0), 1)
+def load_rows(x_ptr: tl.tensor, row: tl.tensor, rows: tl.tensor, channel: tl.tensor, channels: tl.tensor) -> tl.tensor:
+    inside = (row < rows)[:, None] & (channel < channels)[None, :]
+    return tl.load(x_ptr + row[:, None].to(tl.int64) * channels + channel[None, :], mask=inside, other=0.0)
 
 
 @kernel
@@ -75,24 +34,41 @@ def fold_gram(
     BLOCK_ROWS: tl.constexpr,
     BLOCK_CHANNELS: tl.constexpr,
 ) -> None:
-    # Reads X once. Writes float32 [parts, C + 2, C], whose sum over parts is, for D = X − origin: DᵀD, D's column sums,
-    # and the origin. With no channel far from zero, tiles go from memory to the tensor cores untouched.
+    # Reads X once. Writes float32 [parts, C + 1, C], whose sum over parts is XᵀX and X's column sums. The latter are a
+    # product too: on Hopper, a tile that feeds both `tl.dot` and `tl.sum` in a pipelined loop is reported to give
+    # wrong results.
     channels = aligned(channels, ALIGN)
     tiles = tl.cdiv(channels, BLOCK_CHANNELS)
     left = tl.program_id(0) // tiles * BLOCK_CHANNELS + tl.arange(0, BLOCK_CHANNELS)
     right = left if ONE_TILE else tl.program_id(0) % tiles * BLOCK_CHANNELS + tl.arange(0, BLOCK_CHANNELS)
-    left_origin, right_origin = _origin(x_ptr, rows, left, channels), _origin(x_ptr, rows, right, channels)
-    if tl.max(tl.abs(left_origin) + tl.abs(right_origin)) > 0.0:
-        total, sums = _products(x_ptr, rows, channels, left, right, left_origin, right_origin, True, BLOCK_ROWS)
-    else:
-        total, sums = _products(x_ptr, rows, channels, left, right, left_origin, right_origin, False, BLOCK_ROWS)
-    part_ptr = parts_ptr + tl.program_id(1) * (channels + 2) * channels
+    total = tl.zeros((BLOCK_CHANNELS, BLOCK_CHANNELS), tl.float32)
+    sums = tl.zeros((BLOCK_CHANNELS, 16), tl.float32)
+    ones = narrow(tl.full((BLOCK_ROWS, 16), 1.0, tl.float32), x_ptr.dtype.element_ty)
+    for start in range(tl.program_id(1) * BLOCK_ROWS, rows, tl.num_programs(1) * BLOCK_ROWS):
+        row = start + tl.arange(0, BLOCK_ROWS)
+        transposed = tl.trans(load_rows(x_ptr, row, rows, left, channels))
+        total = dot(transposed, load_rows(x_ptr, row, rows, right, channels), total, False)
+        sums = dot(transposed, ones, sums, False)
+    part_ptr = parts_ptr + tl.program_id(1) * (channels + 1) * channels
     inside = (left < channels)[:, None] & (right < channels)[None, :]
     tl.store(part_ptr + left[:, None] * channels + right[None, :], total, mask=inside)
+    column_sums = tl.sum(tl.where(tl.arange(0, 16)[None, :] == 0, sums, 0.0), 1)
     if tl.program_id(0) % tiles == 0:
-        tl.store(part_ptr + channels * channels + left, sums, mask=left < channels)
-        origin = tl.where(tl.program_id(1) == 0, left_origin, 0.0)
-        tl.store(part_ptr + (channels + 1) * channels + left, origin, mask=left < channels)
+        tl.store(part_ptr + channels * channels + left, column_sums, mask=left < channels)
+
+
+@triton.jit
+def store_spread(
+    spread: tl.tensor, mean: tl.tensor, tables: tl.tuple, filter: tl.tensor, column: tl.tensor, sizes: tl.tuple
+) -> None:
+    """A tile of M·W Σ, and one part of the moments: this tile's share of M2, and for the first the count and mean."""
+    w_ptr, moments_ptr, spread_ptr = tables
+    rows, channels, filters = sizes
+    inside = (filter < filters)[:, None] & (column < channels)[None, :]
+    tl.store(spread_ptr + filter[:, None] * channels + column[None, :], spread, mask=inside)
+    m2 = tl.sum(spread * load_rows(w_ptr, filter, filters, column, channels).to(tl.float32), 1)
+    count = tl.where(tl.program_id(1) == 0, rows, 0).to(tl.float32)
+    store_moments(moments_ptr, tl.program_id(1), filter, filters, count, mean, m2)
 
 
 @kernel
@@ -101,6 +77,7 @@ def fold_moments(
     w_ptr: tl.tensor,
     moments_ptr: tl.tensor,
     spread_ptr: tl.tensor,
+    least_ptr: tl.tensor,
     rows: tl.int32,
     channels: tl.int32,
     filters: tl.int32,
@@ -108,31 +85,29 @@ def fold_moments(
     ALIGN: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    # A K×C×C product in full float32, out of the L2 cache. Writes the `spread` for backward: K rows of M·W Σ, then μ.
-    # Each tile of columns adds one part to the moments: its share of M2, and for the first the count and mean.
+    # A K×C×C product in full float32, out of the L2 cache. Writes the moments; the `spread` for backward, which is K
+    # rows of M·W Σ and then μ; and for each filter the least variance that can be trusted.
     channels = aligned(channels, ALIGN)
     filter = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     sums_ptr = gram_ptr + channels * channels
-    column_gap = tl.load(sums_ptr + column, mask=column < channels, other=0.0) / rows
+    column_mean = tl.load(sums_ptr + column, mask=column < channels, other=0.0) / rows
     spread = tl.zeros((BLOCK, BLOCK), tl.float32)
-    means = tl.zeros((BLOCK, BLOCK), tl.float32)
+    means, least = spread, spread
     for first in tl.range(0, channels, BLOCK, num_stages=1):
         channel = first + tl.arange(0, BLOCK)
-        deep = channel < channels
-        sums = tl.load(sums_ptr + channel, mask=deep, other=0.0)
-        w_at = w_ptr + filter[:, None] * channels + channel[None, :]
-        w = tl.load(w_at, mask=(filter < filters)[:, None] & deep[None, :], other=0.0).to(tl.float32)
-        gram_at = gram_ptr + channel[:, None] * channels + column[None, :]
-        gram = tl.load(gram_at, mask=deep[:, None] & (column < channels)[None, :], other=0.0)
-        spread = tl.dot(w, gram - sums[:, None] * column_gap[None, :], spread, input_precision=PRECISION)
-        means += w * (tl.load(sums_ptr + channels + channel, mask=deep, other=0.0) + sums / rows)[None, :]
-    offset = filter[:, None] * channels + column[None, :]
-    inside = (filter < filters)[:, None] & (column < channels)[None, :]
-    tl.store(spread_ptr + offset, spread, mask=inside)
+        sums = tl.load(sums_ptr + channel, mask=channel < channels, other=0.0)
+        squares = tl.load(gram_ptr + channel * (channels + 1), mask=channel < channels, other=0.0)
+        w = load_rows(w_ptr, filter, filters, channel, channels).to(tl.float32)
+        gram = load_rows(gram_ptr, channel, channels, column, channels)
+        spread = tl.dot(w, gram - sums[:, None] * column_mean[None, :], spread, input_precision=PRECISION)
+        x_mean = sums / rows
+        means += w * x_mean[None, :]
+        offset = x_mean * x_mean
+        least += w * w * (offset / _MOST_OFFSET + (squares / rows - offset) / _MOST_SPREAD)[None, :]
+    mean = tl.sum(means, 1)
+    store_spread(spread, mean, (w_ptr, moments_ptr, spread_ptr), filter, column, (rows, channels, filters))
     if tl.program_id(0) == 0:
-        origin = tl.load(sums_ptr + channels + column, mask=column < channels)
-        tl.store(spread_ptr + filters * channels + column, origin + column_gap, mask=column < channels)
-    m2 = tl.sum(spread * tl.load(w_ptr + offset, mask=inside, other=0.0).to(tl.float32), 1)
-    count = tl.where(tl.program_id(1) == 0, rows, 0).to(tl.float32)
-    store_moments(moments_ptr, tl.program_id(1), filter, filters, count, tl.sum(means, 1), m2)
+        tl.store(spread_ptr + filters * channels + column, column_mean, mask=column < channels)
+    if tl.program_id(1) == 0:
+        tl.store(least_ptr + filter, tl.sum(least, 1) + mean * mean / _MOST_OFFSET, mask=filter < filters)

@@ -3,11 +3,22 @@
 import triton
 import triton.language as tl
 
-from convweld.ops.common.kernels import aligned, narrow, pitch_of, program_tile, store_moments
+from convweld.ops.common.kernels import aligned, merge_moments, narrow, pitch_of, program_tile, store_moments
 from convweld.ops.elementwise.kernels.activations import activate, is_flat
 from convweld.ops.elementwise.kernels.masks import store_mask
 from convweld.ops.norm.kernels.statistics import COUNT, INVERSE_DEVIATION, MEAN, SCALE, SHIFT, load_norm, normalize
 from convweld.runtime.launcher import Unaligned, kernel
+
+
+@triton.jit
+def _merge_lanes(counts: tl.tensor, means: tl.tensor, m2s: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Along the first axis. The second pass also takes the first one's rounding out of the mean, so that a constant
+    channel's is exact."""
+    count = tl.sum(counts, 0)
+    rough = tl.sum(counts * means, 0) / count
+    gaps = means - rough[None, :]
+    rest = tl.sum(counts * gaps, 0) / count
+    return count, rough + rest, tl.sum(m2s + counts * gaps * gaps, 0) - count * rest * rest
 
 
 @kernel
@@ -23,26 +34,24 @@ def norm_moments(
     BLOCK_CHANNELS: tl.constexpr,
 ) -> None:
     # Reads y once. Each program takes every `parts`-th tile of rows and keeps its sums in registers until the end.
-    # They are taken around its first row, so that squares of data far from zero do not swamp the variance.
+    # Each lane follows Welford's rule, so that neither an offset nor an outlier swamps the variance.
     channels = aligned(channels, ALIGN)
     part, channel = program_tile(channels, BLOCK_CHANNELS)
     first = part * BLOCK_ROWS
-    origin = tl.load(y_ptr + first.to(tl.int64) * channels + channel, mask=channel < channels, other=0.0).to(tl.float32)
-    total = tl.zeros((BLOCK_ROWS, BLOCK_CHANNELS), tl.float32)
-    squares = tl.zeros((BLOCK_ROWS, BLOCK_CHANNELS), tl.float32)
-    count = 0
+    counts = tl.zeros((BLOCK_ROWS, 1), tl.float32)
+    means = tl.zeros((BLOCK_ROWS, BLOCK_CHANNELS), tl.float32)
+    m2s, steps = means, 0.0
     for start in tl.range(first, rows, parts * BLOCK_ROWS, num_stages=STAGES):
         row = start + tl.arange(0, BLOCK_ROWS)[:, None]
-        inside = (row < rows) & (channel < channels)
-        y = tl.load(y_ptr + row.to(tl.int64) * channels + channel, mask=inside, other=0.0)
-        gap = tl.where(inside, y.to(tl.float32) - origin, 0.0)
-        total += gap
-        squares += gap * gap
-        count += tl.minimum(rows - start, BLOCK_ROWS)
-    gap_sum = tl.sum(total, 0, keep_dims=True)
-    mean_gap = gap_sum / count
-    m2 = tl.sum(squares, 0, keep_dims=True) - gap_sum * mean_gap
-    store_moments(moments_ptr, part, channel, channels, count, origin + mean_gap, m2)
+        y = tl.load(y_ptr + row.to(tl.int64) * channels + channel, mask=(row < rows) & (channel < channels), other=0.0)
+        steps += 1.0
+        share = 1.0 / steps
+        gap = tl.where(row < rows, y.to(tl.float32) - means, 0.0)
+        means += gap * share
+        m2s += gap * (1.0 - share) * gap
+        counts += tl.where(row < rows, 1.0, 0.0)
+    count, mean, m2 = _merge_lanes(counts + tl.zeros_like(means), means, m2s)
+    store_moments(moments_ptr, part, channel, channels, count[None, :], mean[None, :], m2[None, :])
 
 
 @triton.jit
@@ -66,23 +75,19 @@ def _advance(
 def _merge_parts(
     moments_ptr: tl.tensor, parts: tl.tensor, channel: tl.tensor, channels: tl.tensor, BLOCK_PARTS: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """The count, mean and M2 of all parts, summed in a fixed order around the first part's mean."""
-    origin = tl.load(moments_ptr + channels + channel, mask=channel < channels, other=0.0)
+    """The count, mean and M2 of all parts, merged in a fixed order."""
     counts = tl.zeros((BLOCK_PARTS, channel.shape[0]), tl.float32)
-    gaps = tl.zeros((BLOCK_PARTS, channel.shape[0]), tl.float32)
-    squares = tl.zeros((BLOCK_PARTS, channel.shape[0]), tl.float32)
+    means, m2s = counts, counts
     for start in range(0, parts, BLOCK_PARTS):
         part = start + tl.arange(0, BLOCK_PARTS)[:, None]
         inside = (part < parts) & (channel[None, :] < channels)
         at = moments_ptr + part.to(tl.int64) * 3 * channels + channel[None, :]
-        count = tl.load(at, mask=inside, other=0.0)
-        gap = tl.load(at + channels, mask=inside, other=0.0) - origin[None, :]
-        counts += count
-        gaps += count * gap
-        squares += tl.load(at + 2 * channels, mask=inside, other=0.0) + count * gap * gap
-    total, gap_sum = tl.sum(counts, 0), tl.sum(gaps, 0)
-    m2 = tl.sum(squares, 0) - gap_sum * (gap_sum / total)
-    return total, origin + gap_sum / total, tl.where(m2 < 0.0, 0.0, m2)
+        count, mean = tl.load(at, mask=inside, other=0.0), tl.load(at + channels, mask=inside, other=0.0)
+        m2 = tl.load(at + 2 * channels, mask=inside, other=0.0)
+        means = tl.where(counts == 0.0, mean, means)  # a lane's first part is taken exactly
+        counts, means, m2s = merge_moments(counts, means, m2s, count, mean, m2)
+    count, mean, m2 = _merge_lanes(counts, means, m2s)
+    return count, mean, tl.where(m2 < 0.0, 0.0, m2)
 
 
 @kernel
