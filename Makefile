@@ -4,7 +4,7 @@ BIN := .venv/bin
 # pip compiles no bytecode here. Python does, for the few modules that get imported, and has to keep it.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test fuzz lint tables
+.PHONY: demo test fuzz targets lint tables
 
 demo: .venv/demo.stamp
 	$(BIN)/python -m convweld demo $(ARGS)
@@ -15,7 +15,10 @@ test: .venv/dev.stamp
 
 FUZZ_SECONDS ?= 3600
 fuzz: .venv/dev.stamp
-	FUZZ_SECONDS=$(FUZZ_SECONDS) $(BIN)/python -m pytest -n 2 -rP tests/fusion/test_random_programs.py $(ARGS)
+	FUZZ_SECONDS=$(FUZZ_SECONDS) $(BIN)/python -m pytest -n 3 -rP tests/fusion/test_random_programs.py tests/ops/norm/test_any_data.py $(ARGS)
+
+targets: .venv/dev.stamp
+	$(BIN)/python -m tests.support.every_tile $(ARGS)
 
 lint: .venv/dev.stamp
 	$(BIN)/ruff check .

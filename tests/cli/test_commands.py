@@ -107,6 +107,12 @@ def test_info(convweld, monkeypatch):
     assert re.search("reference +serves .*batch_norm", shown)
 
 
+def test_info_says_when_launches_are_slow(convweld, monkeypatch):
+    assert re.search("Launches +direct", convweld("info").out)
+    monkeypatch.setattr("convweld.runtime.launcher.triton_release", lambda: "4.2")
+    assert re.search("Launches +slower.*Triton 4.2", convweld("info").out)
+
+
 def test_info_without_triton(convweld, monkeypatch):
     monkeypatch.setattr(device, "has_triton", lambda: False)
     monkeypatch.setattr(importlib.import_module("convweld.cli.info"), "has_triton", lambda: False)

@@ -237,6 +237,20 @@ def test_a_checkpoint_inside_a_forward(reentrant):
     assert sum((call.op, call.direction) == ("conv", "forward") for call in calls) == 3
 
 
+@pytest.mark.parametrize("backend_name", ["triton", "reference"])
+def test_a_checkpoint_around_a_norm_that_runs_twice_and_keeps_plain_averages(backend_name):
+    def forward(self, x):
+        return checkpoint(self.unit, checkpoint(self.unit, x, use_reentrant=False), use_reentrant=False)
+
+    x, found = images(), []
+    for model in pair(forward):
+        model.unit[1].momentum = None
+        with cw.backend(backend_name):
+            model(x).square().sum().backward()
+        found.append([[parameter.grad for parameter in model.unit.parameters()], list(model.buffers())])
+    assert_close(*found)
+
+
 def test_a_fuse_that_fails_leaves_the_model_as_it_was(monkeypatch):
     model = nn.Sequential(unit(), cw.fuse(unit(), channels_last=False))
     before, put = [dict(vars(module)) for module in model.modules()], install._install

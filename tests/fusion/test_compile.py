@@ -11,7 +11,6 @@ from torchvision.models.resnet import BasicBlock, Bottleneck
 
 import convweld as cw
 from convweld.graph import library
-from convweld.ops.gram import configs
 from convweld.runtime import plans
 from tests.support.checks import DEVICE, backends
 from tests.support.training import feature_map, randomized, step
@@ -75,8 +74,7 @@ def test_one_graph_on_our_kernels(name, training):
     assert backends(calls, "batch_norm") == {"triton"}
 
 
-def test_inductor_with_a_folded_layer(monkeypatch):
-    monkeypatch.setattr(configs, "pays", lambda problem: problem.filters > problem.channels)
+def test_inductor_with_a_folded_layer(always_gram):
     x = feature_map(2, 32, 6, 6, dtype=torch.bfloat16)
     calls = assert_like_eager(randomized(Bottleneck(32, 8)), x, "inductor", autocast=torch.bfloat16)
     assert "fold_moments" in {call.kernel for call in calls}

@@ -3,27 +3,23 @@
 `make fuzz` draws new ones for an hour.
 """
 
-import os
-import random
-import time
 from dataclasses import replace
 
 import pytest
 import torch
-from hypothesis import HealthCheck, Phase, assume, given, seed, settings
+from hypothesis import assume
 
 import convweld as cw
-from convweld.fusion import capture, dynamo
+from convweld.fusion import capture
 from convweld.ops.common.tensors import FLOATS
-from convweld.ops.gram import configs as gram_configs
 from convweld.ops.gram.passes import OP as GRAM
 from convweld.runtime import plans
 from convweld.runtime.registry import registry
+from convweld.runtime.torch_compat import TorchRuntimeError
 from tests.support.checks import DEVICE, backends
 from tests.support.programs import programs
+from tests.support.properties import for_each
 from tests.support.training import noise
-
-SECONDS = float(os.environ.get("FUZZ_SECONDS", 0))
 
 
 @pytest.fixture(autouse=True)
@@ -32,28 +28,10 @@ def no_failures(monkeypatch):
     failure_from = capture._failure_from
 
     def strict(error):
-        assert isinstance(error, dynamo.TorchRuntimeError), error
+        assert isinstance(error, TorchRuntimeError), error
         return failure_from(error)
 
     monkeypatch.setattr(capture, "_failure_from", strict)
-
-
-def each_program(check, most_steps, examples):
-    """The same programs in every run; or, given a time, new ones until it is up."""
-    end, count = time.monotonic() + SECONDS, 0
-
-    def counted(program):
-        nonlocal count
-        check(program)
-        count += 1
-
-    while not count or time.monotonic() < end:
-        phases = (Phase.generate, Phase.shrink) if SECONDS else (Phase.generate,)
-        limits = settings(
-            max_examples=examples, deadline=None, database=None, suppress_health_check=list(HealthCheck), phases=phases
-        )
-        seed(random.SystemRandom().getrandbits(32) if SECONDS else 0)(limits(given(programs(most_steps))(counted)))()
-    print(f"{count} programs agreed")
 
 
 def outcome(program, dtype, fuse=False, nudge=0.0):
@@ -113,13 +91,12 @@ def test_capture_in_float64():
             assert_agrees(outcome(program, torch.float64, fuse=True), exact, exact[0], 1e-9)
         assert backends(calls, "batch_norm") == {"reference"}
 
-    each_program(check, most_steps=12, examples=40)
+    for_each(programs(most_steps=12), check, examples=40)
 
 
 @pytest.fixture
-def gram_layers_in_float32(monkeypatch):
+def gram_layers_in_float32(monkeypatch, always_gram):
     """So that their schedules can be held to float32's rounding."""
-    monkeypatch.setattr(gram_configs, "pays", lambda problem: problem.filters > problem.channels)
     widened = [replace(kernel, dtypes=FLOATS) if kernel.op == GRAM else kernel for kernel in registry.kernels]
     monkeypatch.setattr(registry, "kernels", widened if DEVICE == "cpu" else registry.kernels)
     plans.cache.clear()
@@ -137,4 +114,4 @@ def test_schedules_on_our_kernels(gram_layers_in_float32):
             assert_agrees(outcome(program, torch.float32, fuse=True), stock, exact[0], 1e-3)
         assert backends(calls, "batch_norm") == {"triton"}
 
-    each_program(check, most_steps=7, examples=15)
+    for_each(programs(most_steps=7), check, examples=15)

@@ -6,6 +6,8 @@ import pytest
 import timm
 import torch
 import torchvision
+from huggingface_hub import hf_hub_download
+from huggingface_hub.errors import LocalEntryNotFoundError
 from torch.utils._pytree import tree_leaves
 
 import convweld as cw
@@ -53,8 +55,10 @@ def test_pretrained_resnet50_names_the_same_five_classes_in_photographs():
     from sklearn.datasets import load_sample_images
 
     data = pytest.importorskip("skimage.data")
-    if torch.cuda.is_available() and not hub_has_it_on_disk():
-        pytest.skip("GPU machines may have no network: download timm/resnet50.a1_in1k first")
+    try:
+        hf_hub_download("timm/resnet50.a1_in1k", "model.safetensors")
+    except LocalEntryNotFoundError:
+        pytest.skip("timm/resnet50.a1_in1k is not on disk, and its hub cannot be reached")
     stock = timm.create_model("resnet50.a1_in1k", pretrained=True).eval()
     transform = timm.data.create_transform(**timm.data.resolve_model_data_config(stock))
     photographs = [data.chelsea(), data.coffee(), data.astronaut(), data.rocket(), *load_sample_images().images]
@@ -63,9 +67,3 @@ def test_pretrained_resnet50_names_the_same_five_classes_in_photographs():
         expected, found = (model(batch).topk(5).indices for model in (stock, cw.fuse(copy.deepcopy(stock))))
     assert sum(call.op == "batch_norm" for call in calls) == 53
     assert torch.equal(found, expected) and expected[0, 0] in range(281, 286)  # Chelsea is a cat
-
-
-def hub_has_it_on_disk():
-    from huggingface_hub import try_to_load_from_cache
-
-    return isinstance(try_to_load_from_cache("timm/resnet50.a1_in1k", "model.safetensors"), str)

@@ -108,7 +108,8 @@ def test_a_step_never_waits_for_the_gpu():
     torch.cuda.set_sync_debug_mode("error")
     try:
         with cw.record() as calls:
-            run()
+            for _ in range(RUNS_BEFORE_REPLAY + 2):  # the first step, planned ones, and replayed ones
+                run()
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert {call.backend for call in calls} == {"triton"}
@@ -156,7 +157,7 @@ def test_every_kernel_starts_compiling_before_the_first_launch(monkeypatch, name
     with planning_for(DEVICES["sm_90"]) as made:
         model(torch.empty(256, 3, 224, 224, device="meta").bfloat16()).sum().backward()
     of_regions = {variant(*call) for call in made.launches if not call[0].kernel.__name__.startswith("excite")}
-    assert len(of_regions) > 50 and of_regions <= started.keys() and not any(started.values())
+    assert len(of_regions) > 50 and {started.get(each) for each in of_regions} == {0}
 
 
 def test_onnx_holds_standard_operators_and_gives_stocks_answer(tmp_path):

@@ -11,7 +11,6 @@ from torchvision.models.resnet import Bottleneck
 
 import convweld as cw
 from convweld.fusion import tune
-from convweld.ops.gram import configs as gram_configs
 from convweld.runtime import plans, tuned, tuner
 from convweld.runtime.launcher import Launch
 from convweld.runtime.precompile import planning_for
@@ -73,9 +72,8 @@ BLOCKS = {
 
 
 @pytest.mark.parametrize("name", BLOCKS)
-def test_every_candidate_is_right(monkeypatch, name):
+def test_every_candidate_is_right(monkeypatch, always_gram, name):
     """The search passes over a candidate that raises or is wrong, so only this test would show one."""
-    monkeypatch.setattr(gram_configs, "pays", lambda problem: problem.filters > problem.channels)
     build, channels, differentiate = BLOCKS[name]
     trials, place = [], torch.device(DEVICE)
     monkeypatch.setattr(tune, "_search_all", lambda found, progress: trials.extend(found))

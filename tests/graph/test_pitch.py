@@ -7,7 +7,6 @@ import torch
 from torch import nn
 
 import convweld as cw
-from convweld.ops.gram import configs as gram_configs
 from convweld.runtime import plans
 from convweld.runtime.execute import Program
 from convweld.runtime.memory import allocate
@@ -53,7 +52,7 @@ def check_in_a_slice(task, backend, reads, written):
 
 
 @pytest.fixture
-def checked(monkeypatch):
+def checked(monkeypatch, always_gram):
     """Programs run task by task, and check each. Gives the names of the kernels that wrote into a slice."""
     kernels, build = set(), Program.__init__
 
@@ -77,7 +76,6 @@ def checked(monkeypatch):
 
     monkeypatch.setattr(Program, "__init__", remembering)
     monkeypatch.setattr(Program, "__call__", run)
-    monkeypatch.setattr(gram_configs, "pays", lambda problem: problem.filters > problem.channels)
     plans.cache.clear()
     yield kernels
     plans.cache.clear()

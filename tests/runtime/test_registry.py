@@ -127,9 +127,9 @@ def test_a_plan_holds_what_was_built_and_how_it_is_recorded():
     registry = three_backends(refuses=lambda problem: ["too wide"])
     registry.register(kernel("triton", "weight_gradient", build=lambda problem: Variant))
     forward = registry.plan("blur", "forward", Problem(), None, strict=True)
-    assert forward == (("vendor", Problem()), Call("blur", "forward", "vendor", "vendor_blur", "too wide"))
+    assert forward[:2] == (("vendor", Problem()), Call("blur", "forward", "vendor", "vendor_blur", "too wide"))
     backward = registry.plan("blur", "weight_gradient", Problem(), None, strict=True)
-    assert backward == (Variant, Call("blur", "backward", "triton", "blur_split"))
+    assert backward[:2] == (Variant, Call("blur", "backward", "triton", "blur_split"))
 
 
 def test_a_deferred_builder_is_imported_at_its_first_call():

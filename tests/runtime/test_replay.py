@@ -12,9 +12,8 @@ from torchvision.models.resnet import Bottleneck
 
 import convweld as cw
 from convweld.ops.conv import configs as conv_configs
-from convweld.ops.gram import configs as gram_configs
 from convweld.runtime import execute, plans
-from convweld.runtime.launcher import Launch
+from convweld.runtime.launcher import Direct, Launch
 from convweld.runtime.registry import Kernel
 from tests.support.checks import DEVICE
 from tests.support.training import feature_map, randomized, step
@@ -23,28 +22,25 @@ from tests.support.training import feature_map, randomized, step
 @pytest.fixture
 def addresses_in_the_interpreter(monkeypatch):
     """The compiled launcher takes addresses. The interpreter wants tensors, so they become tensors again."""
-    spans, call = {}, Launch.__call__
 
-    def remembering(launch, *leading):
-        spans[launch] = [
+    def first_call(launch, *leading):
+        spans = [
             (value.dtype, value.untyped_storage().nbytes() - value.storage_offset() * value.itemsize)
             if isinstance(value, torch.Tensor) else None
             for value in leading
         ]  # fmt: skip
-        call(launch, *leading)
 
-    def by_address(launch):
-        def function(x, y, z, stream, *values):
-            call(launch, *(
+        def function(x, y, z, stream, values):
+            launch._dispatch(tuple(
                 torch.frombuffer((ctypes.c_char * span[1]).from_address(value), dtype=span[0]) if span else value
-                for value, span in zip(values, spans[launch], strict=True)
+                for value, span in zip(values, spans, strict=True)
             ))  # fmt: skip
 
-        return function, (), ()
+        launch._dispatch(leading)
+        launch.direct = Direct(function, (), (), packed=True)
 
     if DEVICE == "cpu":
-        monkeypatch.setattr(Launch, "__call__", remembering)
-        monkeypatch.setattr(Launch, "by_address", by_address)
+        monkeypatch.setattr(Launch, "__call__", first_call)
 
 
 @pytest.fixture
@@ -64,8 +60,8 @@ def planned_runs(monkeypatch, addresses_in_the_interpreter):
 
 
 @pytest.fixture
-def mixed_back_ends(monkeypatch):
-    """Fold where possible, and leave windowed convolutions to the vendor, as at full size."""
+def mixed_back_ends(monkeypatch, always_gram):
+    """Gram layers where possible, and leave windowed convolutions to the vendor, as at full size."""
     refusals = Kernel.refusals
 
     def refuse_windows(kernel, problem, *, requested):
@@ -76,7 +72,6 @@ def mixed_back_ends(monkeypatch):
         return refusals(kernel, problem, requested=requested)
 
     monkeypatch.setattr(Kernel, "refusals", refuse_windows)
-    monkeypatch.setattr(gram_configs, "pays", lambda problem: problem.filters > problem.channels)
 
 
 def stem():
@@ -124,8 +119,11 @@ def test_a_replay_serves_calls_unlike_the_first(planned_runs):
         assert not torch.equal(unit(x, x.detach()), expected)
 
 
-def test_saved_tensors_may_come_back_in_another_layout():
+def test_a_replay_takes_saved_tensors_that_come_back_in_another_layout(planned_runs):
     model, x = randomized(BLOCKS["inverted"]()), feature_map(2, 8, 6, 6, dtype=torch.bfloat16)
+    expected = run(model, x)
     with torch.autograd.graph.saved_tensors_hooks(lambda saved: saved.detach().contiguous(), lambda saved: saved):
+        planned_runs.clear()
         found = run(model, x)
-    torch.testing.assert_close(found, run(model, x), rtol=0, atol=0)
+    assert not planned_runs
+    torch.testing.assert_close(found, expected, rtol=0, atol=0)

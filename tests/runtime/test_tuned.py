@@ -13,7 +13,9 @@ import torchvision
 
 import convweld as cw
 from convweld.bench import ship
+from convweld.ops.conv import choice
 from convweld.ops.conv.configs import Tile
+from convweld.ops.conv.problem import ConvProblem
 from convweld.runtime import tuned
 from convweld.runtime.precompile import planning_for
 from tests.support.targets import DEVICES
@@ -35,7 +37,7 @@ def test_an_entry_serves_only_its_own_problem_gpu_and_compiler(monkeypatch):
     assert tuned.choice(entry().key) is None
     tuned.store(entry())
     assert tuned.choice(entry().key) == entry().choice
-    assert tuned.choice(entry(1).key) is tuned.choice(entry(device=DEVICES["sm_80"]).key) is None
+    assert tuned.choice(entry(1).key) is tuned.choice(entry(device=DEVICES["sm_86"]).key) is None
     assert tuned.choice(entry(device=replace(H100, index=5)).key) == entry().choice
     monkeypatch.setattr(tuned, "triton_release", lambda: "9.9")
     assert tuned.choice(entry().key) is None
@@ -138,13 +140,41 @@ def test_a_shipped_plan_serves_like_cards_until_the_user_has_one(monkeypatch, tm
     assert tuned.choice(entry().key) is None
 
 
-def test_the_plans_that_ship_are_found_by_the_layers_that_they_were_tuned_for(monkeypatch):
-    table = json.loads((tuned.SHIPPED / "sm_90.json").read_text())
+def test_each_triton_release_ships_plans_of_its_own(monkeypatch, tmp_path):
+    monkeypatch.setattr(tuned, "SHIPPED", tmp_path)
+    monkeypatch.setattr(tuned, "_shipped", tuned._shipped.__wrapped__)
+    keys = {}
+    for release, rows in ("3.6", 32), ("3.8", 16):
+        monkeypatch.setattr(tuned, "triton_release", lambda release=release: release)
+        ship.write([entry(rows=rows)], tmp_path)
+        keys[rows] = entry().key
+    assert all(tuned.choice(key).settings == {"rows": rows} for rows, key in keys.items())
+
+
+LAYER = ConvProblem(H100, torch.bfloat16, (8, 64, 9, 9), (64, 64, 1, 1), torch.float32, (64, 1, 1, 1))
+
+
+def test_a_key_tells_dilation_groups_rank_and_family_apart():
+    line = replace(LAYER, input=(8, 64, 81), weight=(64, 64, 1), stride=(1,), padding=((0, 0),), dilation=(1,))
+    problems = [LAYER, replace(LAYER, dilation=(2, 2)), replace(LAYER, groups=2), line]
+    keys = [*(choice.key(problem, "forward") for problem in problems), choice.key(LAYER, "forward", "strips")]
+    assert len(set(map(tuned.name, keys))) == len(keys)
+
+
+@pytest.mark.parametrize(("tried", "holds"), [(("general",), False), (("general", "streamed"), True)])
+def test_a_verdict_for_the_vendor_hides_no_kernel_that_it_did_not_try(tried, holds):
+    tuned.store(tuned.Entry(choice.key(LAYER, "forward"), tuned.Choice("vendor", {}, tried), 1.0, 2.0))
+    assert choice.vendor_advantages("forward", LAYER) == ["tuning found the vendor faster"] * holds
+
+
+@pytest.mark.parametrize("path", sorted(tuned.SHIPPED.glob("sm_90-*.json")), ids=lambda path: path.stem)
+def test_the_plans_that_ship_are_found_by_the_layers_that_they_were_tuned_for(monkeypatch, path):
+    table = json.loads(path.read_text())
     monkeypatch.setattr(tuned, "triton_release", lambda: table["triton"])
     asked, portable = set(), tuned._portable
-    shipped = set(tuned._shipped("sm_90"))
+    shipped = {portable(table | plan) for plan in table["plans"]}
     monkeypatch.setattr(tuned, "_portable", lambda key: asked.add(portable(key)) or portable(key))
     with torch.device("meta"), planning_for(H100):
         for name in "resnet50", "mobilenet_v2", "convnext_tiny":
             cw.fuse(torchvision.models.get_model(name).bfloat16())(torch.empty(256, 3, 224, 224).bfloat16())
-    assert len(shipped) == len(table["plans"]) > 0 and shipped <= asked
+    assert len(shipped) == len(table["plans"]) > 0 and shipped <= asked & tuned._shipped("sm_90").keys()

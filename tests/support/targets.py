@@ -17,11 +17,21 @@ from convweld.runtime.device import Device
 from convweld.runtime.precompile import planning_for
 
 MIB = 1024 * 1024
-DEVICES = {
-    "sm_80": Device("cuda", "A100", "sm_80", 0, processors=108, shared_bytes=163 * 1024, l2_bytes=40 * MIB),
-    "sm_90": Device("cuda", "H100", "sm_90", 0, processors=132, shared_bytes=227 * 1024, l2_bytes=50 * MIB),
-    "gfx942": Device("hip", "MI300X", "gfx942", 0, processors=304, warp_size=64, l2_bytes=4 * MIB),
+ALL_DEVICES = {
+    device.arch: device
+    for device in (
+        Device("cuda", "A100", "sm_80", 0, processors=108, shared_bytes=163 * 1024, l2_bytes=40 * MIB),
+        Device("cuda", "RTX 3090", "sm_86", 0, processors=82, shared_bytes=99 * 1024, l2_bytes=6 * MIB),
+        Device("cuda", "RTX 4090", "sm_89", 0, processors=128, shared_bytes=99 * 1024, l2_bytes=72 * MIB),
+        Device("cuda", "H100", "sm_90", 0, processors=132, shared_bytes=227 * 1024, l2_bytes=50 * MIB),
+        Device("cuda", "B200", "sm_100", 0, processors=148, shared_bytes=227 * 1024, l2_bytes=126 * MIB),
+        Device("cuda", "RTX 5090", "sm_120", 0, processors=170, shared_bytes=99 * 1024, l2_bytes=96 * MIB),
+        Device("hip", "MI250X", "gfx90a", 0, processors=110, warp_size=64, l2_bytes=8 * MIB),
+        Device("hip", "MI300X", "gfx942", 0, processors=304, warp_size=64, l2_bytes=4 * MIB),
+    )
 }
+# Those that the tests compile for: the least shared memory, Hopper, and AMD. `make targets` takes them all.
+DEVICES = {arch: ALL_DEVICES[arch] for arch in ("sm_86", "sm_90", "gfx942")}
 ROOT = Path(__file__).parents[2]
 
 
@@ -50,20 +60,31 @@ def resources(compiled):
     return " ".join(word for word in usage.split() if word.startswith(("REG:", "STACK:")))
 
 
+def excesses(compiled, launch, device):
+    """The device's limits that this launch would break."""
+    used = compiled.metadata
+    amounts = {
+        "programs": (launch.grid[0], 2**31 - 1),
+        "programs along a later axis": (max(launch.grid[1:]), 65535),
+        "bytes of shared memory": (used.shared, device.shared_bytes),
+        "threads": (used.num_warps * device.warp_size, device.max_threads),
+        "columns of tensor memory": (getattr(used, "tmem_size", 0) or 0, 512),
+    }
+    return [f"{amount} {name}" for name, (amount, most) in amounts.items() if amount > most]
+
+
 def main(workload, arch, folder=None):
-    device = DEVICES[arch]
+    device = ALL_DEVICES[arch]
     module, function = workload.split(":")
     with planning_for(device) as listing:
         getattr(importlib.import_module(module), function)()
     seen = set()
     for launch, leading in listing.launches:
         compiled = compile_launch(launch, leading, device)
-        assert max(launch.grid[1:]) < 65536 and launch.grid[0] < 2**31, (compiled.name, launch.grid)
+        assert not (broken := excesses(compiled, launch, device)), (compiled.name, broken, launch.arguments)
         if compiled.hash in seen:
             continue
         seen.add(compiled.hash)
-        assert compiled.metadata.shared <= device.shared_bytes, (compiled.name, launch.arguments)
-        assert compiled.metadata.num_warps * device.warp_size <= device.max_threads, (compiled.name, launch.arguments)
         blocks = {name: value for name, value in launch.arguments.items() if name.startswith(("BLOCK", "num_"))}
         usage = resources(compiled) if device.kind == "cuda" else ""
         print(compiled.name, len(seen), usage, f"shared:{compiled.metadata.shared}", *blocks.values())

@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 
 from convweld.bench import results, tasks, zoo
 from convweld.bench.errors import SetupError, require, summary
 from convweld.bench.step import steadied
 from convweld.fusion.api import explain, fuse
+from convweld.runtime.torch_compat import tree_leaves
 
 _TOLERANCE = 1e-6
 _MOST_PARAMETERS = 150e6  # two copies with their gradients, in float64, take 32 bytes a parameter

@@ -60,12 +60,12 @@ CASES = (
 _QUICK = (CASES[3], CASES[12])
 
 
-def operands(case: Case, layout: str) -> tuple[Tensor, Tensor, Tensor]:
+def operands(case: Case, layout: str, device: str = "cuda") -> tuple[Tensor, Tensor, Tensor]:
     """Input, weight and incoming gradient: the same values in either layout."""
-    generator = torch.Generator("cuda").manual_seed(0)
-    filters, side = case.channels * case.multiplier, (case.side - 1) // case.stride + 1
+    generator = None if device == "meta" else torch.Generator(device).manual_seed(0)
+    filters, side = case.channels * case.multiplier, (case.side - case.kernel % 2) // case.stride + 1
     x, weight, dy = (
-        torch.randn(shape, generator=generator, device="cuda", dtype=getattr(torch, case.dtype))
+        torch.randn(shape, generator=generator, device=device, dtype=getattr(torch, case.dtype))
         for shape in (
             (case.batch, case.channels, case.side, case.side),
             (filters, 1, case.kernel, case.kernel),
@@ -89,7 +89,7 @@ def _time(convolve: Callable[..., Tensor], case: Case, tensors: tuple[Tensor, Te
     return round(timing.autograd_time(lambda: step(convolve, case, *tensors), repeats=11), 1)
 
 
-def _measure(case: Case) -> dict[str, Any]:
+def measure(case: Case) -> dict[str, Any]:
     exact = step(_stock, case, *(tensor.double() for tensor in operands(case, "nchw")))
     row: dict[str, Any] = case._asdict()
     for layout in LAYOUTS:
@@ -113,7 +113,7 @@ def run(command: str, quick: bool = False) -> dict[str, Any]:
     if not torch.cuda.is_available():
         raise RuntimeError("the depthwise benchmark needs a GPU, and PyTorch finds none")
     with sides.cudnn(benchmark=True):
-        rows = [_measure(case) for case in (_QUICK if quick else CASES)]
+        rows = [measure(case) for case in (_QUICK if quick else CASES)]
     return results.report("depthwise", command, rows, copy_bytes_per_us=round(timing.copy_bandwidth()))
 
 

@@ -15,12 +15,12 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 
 from convweld.bench import check, results, sides, tasks, timing
 from convweld.bench.sides import OURS
 from convweld.bench.step import Case, Outcome, Step, initial_model, random_batch
 from convweld.runtime.execute import RUNS_BEFORE_REPLAY
+from convweld.runtime.torch_compat import tree_leaves
 
 _SEARCHING = "eager, cudnn.benchmark"
 _TITLES = {OURS: "convweld", "eager": "Eager", _SEARCHING: "Eager with cudnn.benchmark"}
@@ -100,7 +100,7 @@ def _run_sizes(side: str, scale: Scale, limit: float) -> dict[str, float]:
 
     def state() -> tuple[int, int]:
         if device.type == "cuda":
-            importlib.import_module("convweld.runtime.launcher").wait_for_compilers()
+            importlib.import_module("convweld.runtime.compiler").wait_for_all()
         kernels = len(list(Path(os.environ["TRITON_CACHE_DIR"]).glob("*/__grp__*.json")))
         return kernels, torch.cuda.memory_allocated() if device.type == "cuda" else 0
 

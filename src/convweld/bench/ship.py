@@ -28,7 +28,7 @@ def write(entries: Iterable[tuned.Entry | None], folder: Path) -> Path:
         for entry in kept
     ]
     head = json.dumps(dict(zip(_MACHINE, machines.pop(), strict=True))).removesuffix("}")
-    path = folder / f"{kept[0].key['arch']}.json"
+    path = folder / "{arch}-triton{triton}.json".format(**kept[0].key)
     folder.mkdir(exist_ok=True)
     path.write_text(f'{head}, "plans": [\n' + ",\n".join(sorted(map(json.dumps, plans))) + "\n]}\n", encoding="utf-8")
     return path

@@ -16,6 +16,7 @@ from convweld.bench import results, timing
 from convweld.ops.softmax import api
 from convweld.ops.softmax.problem import OPS
 from convweld.runtime.context import record
+from convweld.runtime.torch_compat import dynamo_config
 
 _SIDES = ("eager", "compiled", "convweld")
 _WORKER_BYTES = 4 * 2**30  # a context and the tensors of the largest case
@@ -79,7 +80,7 @@ def run(command: str, quick: bool = False) -> dict[str, Any]:
 
 def _start_worker() -> None:
     os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
-    torch._dynamo.config.recompile_limit = 256  # past the limit, the compiled side would run eagerly
+    dynamo_config.recompile_limit = 256  # past the limit, the compiled side would run eagerly
 
 
 @functools.cache

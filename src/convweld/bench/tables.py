@@ -6,10 +6,10 @@ import re
 import sys
 from pathlib import Path
 
-from convweld.bench import chart, results
+from convweld.bench import chart, headline, results
 from convweld.bench.errors import SetupError, summary
 
-_SUITES = ("models", "softmax", "depthwise", "jobs", "convergence", "coverage")
+_SUITES = ("models", "softmax", "depthwise", "depthwise_sweep", "profile", "jobs", "convergence", "coverage")
 _BLOCK = re.compile(r"^<!-- table: (?P<name>[\w.-]+) -->\n(?:(?!<!-- /?table).*\n)*(?P<end><!-- /table -->)?", re.M)
 
 
@@ -41,7 +41,8 @@ def _refresh(text: str, page: Path, folder: Path) -> str:
         name = match["name"]
         if not match["end"]:
             raise SetupError(f"{page}: the table {name} has no <!-- /table --> line")
-        return f"<!-- table: {name} -->\n{table(folder / f'{name}.json').strip()}\n{match['end']}"
+        body = headline.text(folder) if name == "headline" else table(folder / f"{name}.json")
+        return f"<!-- table: {name} -->\n{body.strip()}\n{match['end']}"
 
     return _BLOCK.sub(block, text)
 

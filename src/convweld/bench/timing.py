@@ -7,6 +7,7 @@ from collections.abc import Callable
 import torch
 
 from convweld.runtime.clock import FLUSH_BYTES, device_time
+from convweld.runtime.torch_compat import keep_gpu_busy
 
 
 def wall_time(run: Callable[[], object], calls: int, rounds: int = 5) -> float:
@@ -26,7 +27,7 @@ def wall_time(run: Callable[[], object], calls: int, rounds: int = 5) -> float:
 def autograd_time(run: Callable[[], object], repeats: int) -> float:
     """Device time of a step through autograd, whose long share on the host would else leave the GPU waiting."""
     run()
-    torch.cuda._sleep(2_000_000 * repeats)  # a head start of about a millisecond a repeat
+    keep_gpu_busy(2_000_000 * repeats)  # a head start of about a millisecond a repeat
     return device_time(run, repeats)
 
 

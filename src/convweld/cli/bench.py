@@ -84,6 +84,18 @@ def depthwise(quick: Quick = False, out: Out = None) -> None:
     _run_op_suite("depthwise", quick, out)
 
 
+@app.command()
+def depthwise_sweep(quick: Quick = False, out: Out = None) -> None:
+    """Look for a depthwise convolution on which PyTorch is faster. Needs a GPU."""
+    _run_op_suite("depthwise-sweep", quick, out)
+
+
+@app.command()
+def profile(quick: Quick = False, out: Out = None) -> None:
+    """Add up the GPU time of a fused ResNet-50's step by kind of kernel. Needs a GPU."""
+    _run_op_suite("profile", quick, out)
+
+
 @app.command("jobs")
 def run_jobs(
     job: Annotated[
@@ -159,7 +171,7 @@ def table(file: Annotated[Path, typer.Argument(help="A file that --out wrote.", 
 
 def _run_op_suite(name: str, quick: bool, out: Path | None) -> None:
     _check_writable(out)
-    module = importlib.import_module(f"convweld.bench.{name}")
+    module = importlib.import_module(f"convweld.bench.{name.replace('-', '_')}")
     try:
         report = module.run(f"convweld bench {name}" + " --quick" * quick, quick=quick)
     except RuntimeError as error:

@@ -16,6 +16,7 @@ from convweld.runtime.registry import registry
 def info() -> None:
     """Show versions, the device, the back ends that can run on it, and the caches."""
     found, device = results.environment(), describe(sides.default_device())
+    refusals = triton_refusals(device, requested=False) or _why_nothing_builds(device)
     lines = {
         "convweld": __version__,
         "Python": platform.python_version(),
@@ -23,9 +24,10 @@ def info() -> None:
         "Triton": (found["triton"] or "installed") if has_triton() else "not installed",
         "MIOpen" if torch.version.hip else "cuDNN": found["cudnn"] or "not installed",
         "Device": _device(device),
-        "Back end triton": _backend("triton", triton_refusals(device, requested=False)),
+        "Back end triton": _backend("triton", refusals),
         "Back end vendor": _backend("vendor", [] if device.is_gpu else ["there is no GPU"]),
         "Back end reference": _backend("reference", []),
+        "Launches": _launches(),
         "Kernel cache": _kernel_cache(),
         "Tuned plans": stored_plans(),
         "Plan cache": f"in memory, up to {plans.cache.info().capacity} plans",
@@ -48,6 +50,20 @@ def _backend(name: str, refusals: list[str]) -> str:
     off = [op for op in ops if name == "vendor" and settings.vendor_disabled(op)]
     served = ", ".join(op for op in ops if op not in off) or "nothing"
     return f"serves {served}" + (f"; CONVWELD_DISABLE_VENDOR turns it off for {', '.join(off)}" if off else "")
+
+
+def _why_nothing_builds(device: Device) -> list[str]:
+    from convweld.runtime.compiler import why_nothing_builds
+
+    return [reason] if (reason := why_nothing_builds(device.index)) else []
+
+
+def _launches() -> str:
+    if not has_triton():
+        return "none without Triton"
+    from convweld.runtime.launcher import why_not_direct
+
+    return f"slower, through Triton's dispatch: {reason}" if (reason := why_not_direct()) else "direct"
 
 
 def _kernel_cache() -> str:

@@ -4,10 +4,10 @@ from typing import Any
 
 from torch import Tensor, fx
 from torch.multiprocessing.reductions import StorageWeakRef
-from torch.utils._pytree import tree_leaves
 
 from convweld.fusion.dynamo import example
 from convweld.ops.common.tensors import is_traced
+from convweld.runtime.torch_compat import tree_leaves
 
 
 def _storages(node: fx.Node) -> set[Any]:

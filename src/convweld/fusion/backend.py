@@ -13,22 +13,27 @@ from convweld.fusion.observer import scope
 from convweld.fusion.partition import partition
 from convweld.nn import _markers
 from convweld.runtime.context import entered, state
+from convweld.runtime.torch_compat import CHECKPOINT, register_backend
 
 NAME = "convweld"
 
 
-def _checkpointed(body: fx.GraphModule, *args: Any, **options: Any) -> Any:
-    """Dynamo's own stand-in for a checkpoint is made for a compiler: it keeps no random state, for one."""
-    context = state.context
+def _checkpointed(body: fx.GraphModule, *args: Any, buffers: tuple[int, ...], **options: Any) -> Any:
+    """Dynamo's own stand-in for a checkpoint is made for a compiler: it keeps no random state, for one.
+
+    Dynamo makes an argument of every tensor that the body uses, and a checkpoint refuses an argument that has changed
+    since. The modules' buffers do change, so those at `buffers` go around it, as they do in the user's own code.
+    """
+    context, kept = state.context, {index: args[index] for index in buffers}
 
     def run(*given: Any) -> Any:
         with entered(context):  # it runs again in backward, on another thread
-            return body.forward(*given)
+            return body.forward(*(kept.get(index, each) for index, each in enumerate(given)))
 
     if "_checkpoint_context_fn" in body.meta:
         options["context_fn"] = body.meta["_checkpoint_context_fn"]
     options["use_reentrant"] = False
-    return checkpoint(run, *args, **options)
+    return checkpoint(run, *(None if index in kept else each for index, each in enumerate(args)), **options)
 
 
 def _rewrite(module: fx.GraphModule, channels_last: bool, foreign: bool, marks: bool) -> list[sites.Site]:
@@ -46,8 +51,9 @@ def _rewrite(module: fx.GraphModule, channels_last: bool, foreign: bool, marks: 
     placed += sites.place(graph, partition(graph, roots, found), found, foreign)
     if not foreign:
         standalone.replace_means(graph)
-        for node in graph.find_nodes(op="call_function", target=dynamo.CHECKPOINT):
-            node.target = _checkpointed
+        for node in graph.find_nodes(op="call_function", target=CHECKPOINT):
+            buffers = tuple(index for index, given in enumerate(node.args[1:]) if dynamo.is_buffer(given))
+            node.target, node.kwargs = _checkpointed, {**node.kwargs, "buffers": buffers}
     layout.arrange(graph, channels_last, foreign)
     standalone.replace_markers(graph, foreign)
     module.recompile()
@@ -92,5 +98,5 @@ def convweld(module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any
     return lower(module, inputs, marks=True)
 
 
-dynamo.register_backend(convweld, NAME)
+register_backend(convweld, NAME)
 _markers.on_foreign_trace.append(partial(dynamo.wrap_current_backend, _before, NAME))

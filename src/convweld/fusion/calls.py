@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from torch import fx
-from torch._ops import OperatorBase, OpOverloadPacket
 
 from convweld.nn import _markers
+from convweld.runtime.torch_compat import OPERATORS
 
 MARKERS = (_markers.convolution, _markers.batch_norm, _markers.softmax)
 
@@ -41,7 +41,7 @@ def name_of(node: fx.Node) -> str | None:
     """The name of the tensor method, Python operator or function of PyTorch's that a node calls."""
     if node.op == "call_method":
         return str(node.target)
-    if node.op != "call_function" or isinstance(node.target, OperatorBase | OpOverloadPacket):
+    if node.op != "call_function" or isinstance(node.target, OPERATORS):
         return None
     library = (getattr(node.target, "__module__", None) or "").partition(".")[0]
     return getattr(node.target, "__name__", None) if library in ("torch", "_operator") else None

@@ -18,10 +18,21 @@ from convweld.fusion.observer import scope
 from convweld.graph import precompile
 from convweld.nn._layers import is_watched
 from convweld.nn._markers import tracing
+from convweld.runtime.torch_compat import (
+    BACKEND_OF_CALLBACK,
+    MODULE_CALLS_FILE,
+    RUN_ALL_AS_WRITTEN,
+    RUN_AS_WRITTEN,
+    TorchRuntimeError,
+    is_compiled_or_disabled,
+    never_start_in,
+    obstacles,
+    set_callback,
+    traces_kept,
+)
 
 MOST_TRACES = 16  # of one frame. Modes, precisions and sizes together seldom need half as many
 KEEPS_CHANGING = f"reads something that keeps changing, and has been traced {MOST_TRACES} times"
-_MODULE_CALLS = nn.Module._call_impl.__code__.co_filename
 _PLAIN_WORDS = {"Data-dependent branching": "branches on a value known only at run time"}
 
 
@@ -67,7 +78,7 @@ def _in_words(obstacle: str) -> str:
 
 
 def _failure_from(error: Exception) -> Failure:
-    refused = isinstance(error, dynamo.TorchRuntimeError)
+    refused = isinstance(error, TorchRuntimeError)
     if refused and "call_method view" in str(error):
         return Failure("calls .view on a map whose strides do not allow it", blames_view=True)
     return Failure(f"makes Dynamo fail ({type(error).__name__}: {_first_line(error)})", blames_operands=refused)
@@ -83,9 +94,9 @@ class Capture:
     def __init__(self, function: Any, channels_last: bool, adopt: Callable[[nn.Module], bool]) -> None:
         """`adopt` gives entries to the new layers of a module, and says whether that module is fused."""
         self._function, self._adopt = for_dynamo(function), adopt
-        # Dynamo finds the back end under this name, and keeps each back end's traces apart.
-        self._torchdynamo_orig_backend = dynamo.converter(partial(lower, channels_last=channels_last))
-        self._is_off = self._torchdynamo_orig_backend is None or dynamo.is_compiled_or_disabled(function)
+        self._converter = dynamo.converter(partial(lower, channels_last=channels_last))
+        setattr(self, BACKEND_OF_CALLBACK, self._converter)
+        self._is_off = self._converter is None or is_compiled_or_disabled(function)
         self._forwards: dict[Any, Any] = {}
         self._traces: Counter[CodeType] = Counter()
         self._later_failures: dict[CodeType, Failure] = {}
@@ -100,11 +111,11 @@ class Capture:
         """Dynamo's callback must be unset."""
         if self._is_off:
             raise NotCapturedError(Failure("is compiled already, or Dynamo is turned off for it"))
-        dynamo.set_callback(self)
+        set_callback(self)
         try:
             return self._function(module, *args, **kwargs)
         finally:
-            dynamo.set_callback(None)
+            set_callback(None)
             if self._later_failures and views.is_copying():
                 views.CopyingViews().__exit__(None, None, None)
 
@@ -113,21 +124,21 @@ class Capture:
         if code is self._function.__code__:
             return self._own_frame(frame, arguments)
         if dynamo.is_skipped(code):
-            return dynamo.RUN_AS_WRITTEN
+            return RUN_AS_WRITTEN
         if code not in self._later_failures:
-            is_hook = sys._getframe(1).f_code.co_filename == _MODULE_CALLS and code.co_name != "forward"
+            is_hook = sys._getframe(1).f_code.co_filename == MODULE_CALLS_FILE and code.co_name != "forward"
             if is_hook or not any(map(self._adopt, _modules_in(frame))):
                 # A fused module that it calls captures itself. A decorator may have one among its `*args`.
-                return dynamo.RUN_AS_WRITTEN if code.co_flags & inspect.CO_VARARGS else dynamo.RUN_ALL_AS_WRITTEN
+                return RUN_AS_WRITTEN if code.co_flags & inspect.CO_VARARGS else RUN_ALL_AS_WRITTEN
             if self._is_at_limit(frame):
-                return dynamo.RUN_AS_WRITTEN
+                return RUN_AS_WRITTEN
             if not isinstance(found := self._trace(frame, arguments), Failure):
                 return found
             self._later_failures[code] = found
             _note_breaks(_modules_in(frame)[0], [found.reason])
         if self._later_failures[code].blames_view and not views.is_copying():
             views.CopyingViews().__enter__()  # until `run` ends
-        return dynamo.RUN_AS_WRITTEN
+        return RUN_AS_WRITTEN
 
     def _own_frame(self, frame: Any, arguments: Any) -> Any:
         module = _modules_in(frame)[0]
@@ -145,7 +156,7 @@ class Capture:
 
     def _is_at_limit(self, frame: Any) -> bool:
         """Calls that fit an earlier trace still use it."""
-        if min(self._traces[frame.f_code], dynamo.traces_kept(frame.f_code)) < MOST_TRACES:
+        if min(self._traces[frame.f_code], traces_kept(frame.f_code)) < MOST_TRACES:
             return False
         if not self.is_exhausted:
             self.is_exhausted = True
@@ -166,14 +177,14 @@ class Capture:
         if (weight := next(modules[0].parameters(), None)) is not None:
             precompile.start_compiler(weight.device)
         with dynamo.our_settings():
-            before, tracing.is_ours = dynamo.obstacles(), True
+            before, tracing.is_ours = obstacles(), True
             try:
-                converted = dynamo.convert(self._torchdynamo_orig_backend, frame, *arguments)
+                converted = dynamo.convert(self._converter, frame, *arguments)
             except Exception as error:  # the frame will run as written, and raise if the fault is real
                 return _failure_from(error)
             finally:
                 tracing.is_ours = False
-            reasons = [_in_words(obstacle) for obstacle in dynamo.obstacles() - before]
+            reasons = [_in_words(obstacle) for obstacle in obstacles() - before]
         if converted.guarded_code is None:
             return Failure(reasons[0] if reasons else "has nothing to capture")
         _note_breaks(modules[0], reasons)
@@ -192,4 +203,4 @@ def _note_breaks(module: nn.Module, reasons: list[str]) -> None:
         scope.observer.breaks.setdefault(module, []).extend(reasons)
 
 
-dynamo.never_start_in(Capture.run)
+never_start_in(Capture.run)

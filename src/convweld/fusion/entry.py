@@ -14,17 +14,27 @@ import torch
 from torch import Tensor, fx, nn
 from torch.compiler import is_dynamo_compiling
 
-from convweld.fusion import dynamo, views
+from convweld.fusion import views
 from convweld.fusion.bound import Bound
 from convweld.fusion.capture import KEEPS_CHANGING, Capture, Failure, NotCapturedError, for_dynamo
 from convweld.fusion.layers import LAYERS
 from convweld.fusion.observer import scope
 from convweld.fusion.recognize import is_layer, is_norm, is_torchs, kind_of
-from convweld.nn._layers import StandIn, has_global_hooks, has_hooks, is_watched
+from convweld.nn._layers import StandIn, is_watched
 from convweld.nn._markers import is_our_trace
-from convweld.ops.common.tensors import is_channels_last, is_plain, is_transformed, is_transformed_while_compiling
+from convweld.ops.common.tensors import is_channels_last, is_plain
 from convweld.runtime.errors import InputError
-from convweld.runtime.torch_compat import has_dispatch_mode
+from convweld.runtime.torch_compat import (
+    children,
+    dispatch_modes,
+    graph_break,
+    has_global_hooks,
+    has_hooks,
+    is_transformed,
+    is_transformed_while_compiling,
+    never_start_in,
+    set_callback,
+)
 
 _SEQUENTIAL = nn.Sequential.forward
 _MODULE_NAMES = frozenset(dir(nn.Module))
@@ -32,8 +42,8 @@ _MODULE_NAMES = frozenset(dir(nn.Module))
 
 def _in_order(module: nn.Module, input: Any, start: int = 0, stop: int | None = None) -> Any:
     """A Sequential's forward, or a part of it."""
-    for layer in list(module._modules.values())[start:stop]:
-        input = layer(input)  # type: ignore[misc]
+    for layer in list(children(module).values())[start:stop]:
+        input = layer(input)
     return input
 
 
@@ -47,7 +57,7 @@ def _needs_standard_operators(args: tuple[Any, ...]) -> bool:
 
 def _is_simple(module: nn.Module) -> bool:
     """A layer that cannot be the cause of a graph break."""
-    known = is_layer(module) or (is_torchs(type(module)) and not module._modules)
+    known = is_layer(module) or (is_torchs(type(module)) and not children(module))
     return known and not is_watched(module)
 
 
@@ -60,7 +70,7 @@ def _only_dispatches(module: nn.Module, forward: Any) -> bool:
     names = views.names_used(forward)
     calls_method = any(inspect.isfunction(getattr(type(module), name, None)) for name in names - _MODULE_NAMES)
     return calls_method and not any(
-        name in module._modules or isinstance(vars(module).get(name), Entry) for name in names
+        name in children(module) or isinstance(vars(module).get(name), Entry) for name in names
     )
 
 
@@ -80,20 +90,20 @@ class Entry(Bound, StandIn):
             module = self.reference()
             if is_our_trace():
                 if (self.is_compiled or has_hooks(module)) and self.name == "forward":
-                    dynamo.graph_break("a module has a hook, or is compiled by itself")
+                    graph_break("a module has a hook, or is compiled by itself")
             elif is_transformed_while_compiling():
                 return getattr(type(module), self.name)(module, *args, **kwargs)
             else:
                 return self.under_another_compiler(module, args, kwargs)
             return self.uncaptured(module, args, kwargs)
-        callback = dynamo.set_callback(None)
+        callback = set_callback(None)
         try:
             module = self.module()
             if callback is None or isinstance(callback, Capture):
                 return self._run(module, args, kwargs)
             compilable = self._for_another_compiler(module)
         finally:
-            dynamo.set_callback(callback)
+            set_callback(callback)
         return compilable(self, module, args, kwargs)
 
     def uncaptured(self, module: Any, args: Any, kwargs: Any) -> Any:
@@ -125,14 +135,14 @@ class Entry(Bound, StandIn):
         function = getattr(type(module), self.name)
         if has_global_hooks() or _needs_standard_operators(args):
             return function(module, *args, **kwargs)
-        if self.layer is not None and not (module._modules and type(module) is self.stock_class):
+        if self.layer is not None and not (children(module) and type(module) is self.stock_class):
             if not scope.as_written and sys._getframe(4).f_code.co_filename.startswith("<eval_with_key>"):
                 return function(module, *args, **kwargs)  # torch.fx's trace of a model shares its layers
             return self.uncaptured(module, args, kwargs)
         tensors = [given for given in (*args, *kwargs.values()) if isinstance(given, Tensor)]
         if not tensors and (self.name != "forward" or _only_dispatches(module, function)):
             return function(module, *args, **kwargs)
-        if has_dispatch_mode() or not all(map(is_plain, tensors)):
+        if dispatch_modes() or not all(map(is_plain, tensors)):
             return self._as_written(
                 module, args, kwargs, Failure("is given a tensor subclass, or runs under a dispatch mode")
             )
@@ -170,7 +180,7 @@ class Entry(Bound, StandIn):
     def _in_parts(self, module: Any, input: Any) -> Any:
         """Dynamo cannot go on after a graph break in a loop, so each run of simple layers is captured by itself."""
         start = 0
-        for simple, group in itertools.groupby(module._modules.values(), _is_simple):
+        for simple, group in itertools.groupby(children(module).values(), _is_simple):
             layers = list(group)
             part, start = (start, start + len(layers)), start + len(layers)
             if simple and len(layers) > 1 and len(layers) < len(module) and any(map(is_layer, layers)):
@@ -187,7 +197,7 @@ class Entry(Bound, StandIn):
         return input
 
 
-dynamo.never_start_in(Entry.__call__)
+never_start_in(Entry.__call__)
 
 
 @contextlib.contextmanager

@@ -11,8 +11,9 @@ from convweld.fusion.observer import Observer, Ran
 from convweld.fusion.recognize import has_own_kernel, is_layer, is_norm, kind_of
 from convweld.graph import rewrites
 from convweld.graph.nodes import Graph, Node
-from convweld.nn._layers import has_global_hooks, is_watched
+from convweld.nn._layers import is_watched
 from convweld.runtime.context import Call
+from convweld.runtime.torch_compat import has_global_hooks
 
 _LAYERS_A_LINE = 4
 

@@ -10,11 +10,11 @@ from typing import Any
 import torch
 from torch import fx, nn
 
-from convweld.fusion import dynamo
 from convweld.fusion.bound import Bound
 from convweld.fusion.entry import Entry
 from convweld.fusion.recognize import is_convolution, is_layer, is_torchs, kind_of
 from convweld.fusion.views import names_in
+from convweld.runtime.torch_compat import REPLICATE, children, compiled_inside, is_compiled_in_place, set_children
 
 
 def entries(module: nn.Module) -> list[Entry]:
@@ -91,7 +91,7 @@ def restore_made(make: Any, arguments: Any, channels_last: bool, methods: Sequen
 
 
 def _replicate(module: nn.Module) -> nn.Module:
-    replica = type(module)._replicate_for_data_parallel(module)
+    replica = getattr(type(module), REPLICATE)(module)
     _remove(replica)
     _install_like(module, replica)
     for name in _own_names(module):  # there are new replicas at every step
@@ -105,13 +105,13 @@ def _for_script(module: Any) -> Any:
         return module
     twin = copy.copy(module)
     _remove(twin)
-    twin._modules = {name: _for_script(child) for name, child in module._modules.items()}
+    set_children(twin, {name: _for_script(child) for name, child in children(module).items()})
     return twin.__prepare_scriptable__() if hasattr(twin, "__prepare_scriptable__") else twin
 
 
 _PROTOCOLS: dict[str, Callable[..., Any]] = {
     "__reduce_ex__": _reduce,
-    "_replicate_for_data_parallel": _replicate,
+    REPLICATE: _replicate,
     "__prepare_scriptable__": _for_script,
 }
 
@@ -157,7 +157,7 @@ def _wanted(module: nn.Module, found: dict[nn.Module, tuple[str, ...] | None]) -
     if module not in found:
         found[module] = None
         if not isinstance(module, torch.jit.ScriptModule):
-            working = {name for name, child in module._modules.items() if child is not None and _wanted(child, found)}
+            working = {name for name, child in children(module).items() if child is not None and _wanted(child, found)}
             if working or is_layer(module):
                 found[module] = tuple(sorted(_methods(module, working)))
             elif is_convolution(module):
@@ -191,10 +191,10 @@ def adopt(module: nn.Module) -> bool:
         return False
     for each, methods in _survey(module).items():
         _install(each, _channels_last(module), methods)
-    compiled = {each._orig_mod for each in module.modules() if isinstance(each, dynamo.OptimizedModule)}
+    compiled = set(map(compiled_inside, module.modules()))
     for each in module.modules():
         for entry in entries(each):
-            entry.is_compiled = each in compiled or each._compiled_call_impl is not None
+            entry.is_compiled = each in compiled or is_compiled_in_place(each)
     return True
 
 

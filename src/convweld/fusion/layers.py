@@ -16,6 +16,7 @@ from convweld.ops.conv.problem import Window
 from convweld.ops.depthwise.api import depthwise_conv1d, depthwise_conv2d
 from convweld.ops.softmax.api import log_softmax, softmax
 from convweld.runtime.context import state
+from convweld.runtime.torch_compat import padding_amounts
 
 Layer = Callable[[Any, Tensor, bool], Tensor]  # (module, x, channels_last)
 
@@ -28,7 +29,7 @@ def _convolve(conv: Any, x: Tensor, channels_last: bool, axes: int, padding: Any
     if conv.padding_mode != "zeros" and padding is None:
         if not is_depthwise(conv):
             return _stock(conv, x)
-        x, padding = F.pad(x, conv._reversed_padding_repeated_twice, mode=conv.padding_mode), 0
+        x, padding = F.pad(x, padding_amounts(conv), mode=conv.padding_mode), 0
     window = read_window(conv, axes, padding)
     if is_dynamo_compiling():
         return _markers.convolution(x, conv.weight, conv.bias, window, channels_last)

@@ -10,12 +10,13 @@ import torch
 from torch import Tensor, fx
 
 from convweld.fusion import aliasing, calls
-from convweld.fusion.dynamo import example, hint
+from convweld.fusion.dynamo import example
 from convweld.fusion.observer import scope
 from convweld.fusion.primitives import is_map
 from convweld.graph.strides import Order, channels_last_order, order_of, restride, with_gradient_order
 from convweld.nn import _markers
 from convweld.ops.common.tensors import is_traced
+from convweld.runtime.torch_compat import hint
 
 _CHANNELS_LAST = channels_last_order(4)
 _GIVE_NCHW = ("group_norm", "instance_norm")  # whatever they are given, on a GPU

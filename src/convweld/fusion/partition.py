@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx
-from torch.utils._pytree import tree_leaves
 
 from convweld.fusion import calls
 from convweld.fusion.dynamo import example
@@ -16,6 +15,7 @@ from convweld.graph import rewrites
 from convweld.graph.nodes import PRIMITIVES, Graph
 from convweld.nn import _markers
 from convweld.ops.norm.problem import NormSettings
+from convweld.runtime.torch_compat import tree_leaves
 
 _VALUES = (Tensor, torch.SymInt, torch.SymFloat, torch.SymBool, int, float)
 _HARMLESS = ("_assert", "_assert_scalar", "_check", "_log_api_usage_once")

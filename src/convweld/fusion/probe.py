@@ -10,16 +10,23 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 
 from convweld.fusion.install import install
 from convweld.fusion.observer import Observer, Ran, scope
 from convweld.fusion.recognize import has_own_kernel
-from convweld.nn._layers import has_global_hooks, is_watched
+from convweld.nn._layers import is_watched
 from convweld.runtime.context import Context, entered
+from convweld.runtime.torch_compat import (
+    COMPILED_CALL,
+    HOOKS,
+    OWN_TENSORS,
+    children,
+    has_global_hooks,
+    set_children,
+    tree_leaves,
+)
 
 _SIDES = (224, 299, 256, 32, 28)  # of images, in the order in which they are tried
-_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 
 
 @contextlib.contextmanager
@@ -58,18 +65,20 @@ def twin_of(module: nn.Module, twins: dict[nn.Module, nn.Module]) -> nn.Module:
         return twins.setdefault(module, module)
     twin = twins[module] = object.__new__(type(module))
     for name, value in vars(module).items():
-        if getattr(value, "__self__", None) is not module and name != "_compiled_call_impl":
+        if getattr(value, "__self__", None) is not module and name != COMPILED_CALL:
             vars(twin)[name] = copy.copy(value) if isinstance(value, dict | list | set) else value
-    for name in _HOOKS:
+    for name in HOOKS:
         vars(twin)[name] = OrderedDict.fromkeys(getattr(module, name), _idle)
-    for tensors in twin._parameters, twin._buffers:
+    for tensors in (getattr(twin, name) for name in OWN_TENSORS):
         for name, tensor in tensors.items():
             if tensor is not None and not nn.parameter.is_lazy(tensor):
                 # A counter keeps its value, which a norm may read.
                 place = "cpu" if tensor.dim() == 0 and not tensor.is_floating_point() else "meta"
                 blank = torch.ones(tensor.shape, dtype=tensor.dtype, device=place)
-                tensors[name] = nn.Parameter(blank, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else blank  # type: ignore[assignment]
-    twin._modules = {name: child if child is None else twin_of(child, twins) for name, child in module._modules.items()}
+                tensors[name] = nn.Parameter(blank, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else blank
+    set_children(
+        twin, {name: child if child is None else twin_of(child, twins) for name, child in children(module).items()}
+    )
     return twin
 
 
@@ -101,7 +110,7 @@ def _inputs_that_work(module: nn.Module) -> tuple[Tensor, ...] | None:
 
 
 def _probe(module: nn.Module, observer: Observer) -> None:
-    if has_own_kernel(module) and not module._modules:
+    if has_own_kernel(module) and not children(module):
         if not (is_watched(module) or has_global_hooks()):
             observer.ran.append(Ran(None, {"": id(module)}, [], {}))
     elif inputs := _inputs_that_work(module):

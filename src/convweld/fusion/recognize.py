@@ -5,6 +5,8 @@ from typing import Any
 
 from torch import nn
 
+from convweld.runtime.torch_compat import ConvBase
+
 _BY_TYPE: dict[type, str] = {
     nn.Conv2d: "conv",
     nn.Conv1d: "conv1d",
@@ -45,7 +47,7 @@ def is_norm(module: nn.Module) -> bool:
 
 def is_convolution(module: nn.Module) -> bool:
     """Of any rank and class, transposed or not."""
-    return isinstance(module, nn.modules.conv._ConvNd)
+    return isinstance(module, ConvBase)
 
 
 def is_depthwise(conv: Any) -> bool:

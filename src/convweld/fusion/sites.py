@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor, fx
 
-from convweld.fusion.dynamo import example, hint, module_of
+from convweld.fusion.dynamo import example, module_of
 from convweld.fusion.observer import Ran, scope
 from convweld.fusion.primitives import Primitive
 from convweld.graph import cuts, precompile
@@ -16,6 +16,7 @@ from convweld.graph.problem import Facts
 from convweld.graph.region import Region
 from convweld.runtime.errors import BackendError, InputError
 from convweld.runtime.memory import Form, map_form
+from convweld.runtime.torch_compat import hint
 
 
 class Site:

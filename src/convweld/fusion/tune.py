@@ -39,6 +39,10 @@ def _trials(plan: Any) -> list[tuner.Trial]:
     return []
 
 
+def _is_tuned(trial: tuner.Trial) -> bool:
+    return (stored := tuned.stored(trial.key)) is not None and stored.knows(trial.kernels)
+
+
 def _tracked(trials: list[tuner.Trial], progress: bool) -> Iterable[tuner.Trial]:
     from rich.console import Console
     from rich.progress import track
@@ -47,13 +51,13 @@ def _tracked(trials: list[tuner.Trial], progress: bool) -> Iterable[tuner.Trial]
 
 
 def _search_all(trials: list[tuner.Trial], progress: bool) -> list[tuned.Entry]:
-    from convweld.runtime.launcher import wait_for_compilers
+    from convweld.runtime import compiler
 
     for trial in trials:
         tuner.compile_ahead(trial)
     entries = []
     for trial in _tracked(trials, progress):
-        wait_for_compilers()  # which would hold up the host while it is timed
+        compiler.wait_for_all()  # which would hold up the host while it is timed
         entries.append(tuner.search(trial))
         tuned.store(entries[-1])
     return entries
@@ -65,7 +69,7 @@ def tune_fused(model: nn.Module, inputs: tuple[Any, ...], keywords: dict[str, An
     try:
         run_step(model, inputs, keywords)
         trials = {tuned.name(trial.key): trial for plan in plans.cache.plans() for trial in _trials(plan)}
-        new = [trial for trial in trials.values() if tuned.stored(trial.key) is None]
+        new = [trial for trial in trials.values() if not _is_tuned(trial)]
         entries = _search_all(new, progress) if new else []
     finally:
         plans.cache.clear()

@@ -11,7 +11,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode, _get_current_function_mode, _pop_mode_temporarily
+from torch.overrides import TorchFunctionMode
+
+from convweld.runtime.torch_compat import function_mode, without_function_mode
 
 
 def names_in(code: CodeType) -> set[str]:
@@ -46,11 +48,11 @@ class CopyingViews(TorchFunctionMode):
 
 
 def is_copying() -> bool:
-    return torch._C._is_torch_function_mode_enabled() and isinstance(_get_current_function_mode(), CopyingViews)
+    return isinstance(function_mode(), CopyingViews)
 
 
 @contextlib.contextmanager
 def not_copying() -> Iterator[None]:
     """The mode slows every tensor call, and a fused child looks after its own views."""
-    with _pop_mode_temporarily():
+    with without_function_mode():
         yield

@@ -16,9 +16,9 @@ from convweld.runtime.memory import conform
 
 def _versions(tensors: Sequence[Tensor]) -> list[int]:
     try:
-        return [tensor._version for tensor in tensors]
+        return list(map(torch_compat.version, tensors))
     except RuntimeError:  # one made in inference mode has no version, and cannot be changed outside it
-        return [0 if tensor.is_inference() else tensor._version for tensor in tensors]
+        return [0 if tensor.is_inference() else torch_compat.version(tensor) for tensor in tensors]
 
 
 class Fused(torch.autograd.Function):

@@ -1,12 +1,13 @@
 """Each value's shape and dtype, an InputError for what stock would refuse, and why our kernels may refuse more."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 
-from convweld.graph.nodes import SCALAR_ROLES, Node
+from convweld.graph.nodes import SCALAR_ROLES, Graph, Node
 from convweld.graph.problem import GraphProblem
 from convweld.ops.common.sizes import output_sides
 from convweld.ops.common.tensors import FLOATS, compute_dtype
@@ -56,6 +57,18 @@ def norm_dtype(name: str, settings: NormSettings, given: Forms, ranks: int) -> t
     if not settings.batch_statistics and not ("running_mean" in given and "running_var" in given):
         raise InputError("norm: expected both running_mean and running_var in evaluation mode")
     return torch.promote_types(x.dtype, given["weight"].dtype) if settings.promotes else x.dtype
+
+
+def eps(graph: Graph, scalars: Sequence[float]) -> None:
+    """Whether an eps of zero is refused depends on PyTorch's release, so PyTorch is asked."""
+    given = dict(zip(graph.scalars, scalars, strict=True))
+    for node in graph.nodes:
+        if node.op == "norm" and not node.settings.promotes and (value := given[node.inputs["eps"]]) <= 0:
+            x = torch.ones(2, 1, device="cpu")
+            try:
+                F.batch_norm(x, x[0].clone(), x[1].clone(), training=node.settings.batch_statistics, eps=value)
+            except ValueError as error:
+                raise InputError(str(error)) from None
 
 
 def _norm(name: str, node: Node, given: Forms, problem: GraphProblem) -> Form:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from convweld.graph import planner
+from convweld.graph import built, planner
 from convweld.graph.nodes import Graph
 from convweld.graph.precompile import start_compiling
 from convweld.graph.prepared import Prepared, prepare
@@ -20,6 +20,7 @@ from convweld.runtime import plans
 from convweld.runtime.context import state
 from convweld.runtime.memory import Form, allocate, conform, map_form
 from convweld.runtime.schedule import Schedule
+from convweld.runtime.torch_compat import copy_many, hint
 
 _problems: dict[str, GraphProblem] = {}  # in which each batched input's shape holds only its rank
 
@@ -58,7 +59,7 @@ def forward(digest: str, sizes: list[int], inputs: list[Tensor], scalars: list[f
     advanced = {value: torch.empty_like(given[value]) for value in graph.advanced}
     for dtype in {tensor.dtype for tensor in advanced.values()}:
         names = [value for value, tensor in advanced.items() if tensor.dtype == dtype]
-        torch._foreach_copy_([advanced[value] for value in names], [given[value] for value in names])
+        copy_many([advanced[value] for value in names], [given[value] for value in names])
     operands = [
         advanced[value] if value in advanced else conform(tensor, forms[value]) for value, tensor in given.items()
     ]
@@ -133,6 +134,10 @@ def call(graph: Graph, inputs: Sequence[Tensor], scalars: Sequence[Any], modes: 
     found = planner.plan(_sized(digest, sizes))
     if isinstance(found, planner.Refusal):
         return found
+    # The operators cannot fall back, so the kernels for the sizes in hand are built now.
+    prepared = plans.cache.get(_prepare, digest, tuple(map(hint, sizes)))
+    if (instead := built.runnable(prepared)) is not prepared:
+        return instead if isinstance(instead, planner.Refusal) else planner.Refusal("a kernel cannot be built")
     # The compiler can fuse these copies with what comes before them.
     for value in graph.batched:
         given[value] = given[value].to(found.schedule.forms[value].dtype).contiguous(memory_format=torch.channels_last)

@@ -28,7 +28,7 @@ def start_compiler(device: torch.device) -> None:
     """For when no graph is known yet."""
     if compiles(device) and state.context.backend != "reference":
         if not triton_refusals(found := describe(device), requested=False):
-            importlib.import_module("convweld.runtime.launcher").start_triton(found.index)
+            importlib.import_module("convweld.runtime.compiler").start_triton(found.index)
 
 
 def _resized(problem: GraphProblem, batch: int, halved: bool) -> GraphProblem:
@@ -47,9 +47,8 @@ def _resized(problem: GraphProblem, batch: int, halved: bool) -> GraphProblem:
 
 def _start(prepared: object) -> None:
     if isinstance(prepared, Prepared):
-        for program in filter(None, (prepared.forward, prepared.backward)):
-            for launch, leading in program.launches():
-                launch.compile_ahead(leading)
+        for launch, leading in prepared.launches():
+            launch.compile_ahead(leading)
 
 
 def start_compiling(prepared: Prepared) -> None:

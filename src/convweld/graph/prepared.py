@@ -1,5 +1,8 @@
 """A schedule with its two programs, ready for tensors."""
 
+from collections.abc import Iterator
+from typing import Any
+
 from convweld.graph import planner
 from convweld.graph.nodes import Graph
 from convweld.graph.problem import GraphProblem
@@ -24,6 +27,8 @@ class Prepared:
         self.differentiated = tuple(index for index, value in enumerate(inputs) if value in schedule.gradients)
         advanced = set(problem.graph.advanced) - _read_as_frozen(problem.graph)
         self.unchanged = tuple(index for index, value in enumerate(inputs) if value not in advanced)
+        counters = {node.inputs.get("counter") for node in problem.graph.nodes}
+        self.counters = tuple(index for index, value in enumerate(inputs) if value in counters)
         # Kernels take maps and convolutions' weights in one form, and aligned. They read vectors at any address.
         tasks = (task for task in schedule.forward if task.op != "elementwise" and not task.stage.startswith("pack"))
         aligned = {value for task in tasks for role, value in task.reads.items() if role in ("w", "shortcut_w")}
@@ -31,6 +36,8 @@ class Prepared:
         self.conformed = tuple((index, forms[value]) for index, value in enumerate(inputs) if value in aligned)
         given = (*inputs, *schedule.scalars)
         self.forward = Program(schedule.forward, "forward", given, (schedule.output, *self.kept), forms, backend)
+        self.is_checked = False  # see `built.py`
+        self.instead: Prepared | planner.Refusal | None = None
         self.backward = None
         if schedule.incoming:
             given = (schedule.incoming, *self.kept, *(inputs[index] for index in self.reread))
@@ -38,6 +45,10 @@ class Prepared:
                 schedule.backward, "backward", given, [*schedule.gradients.values()], forms, backend
             )
             self.backward_forms = tuple(forms[value] for value in given)
+
+    def launches(self) -> Iterator[tuple[Any, tuple[Any, ...]]]:
+        for program in filter(None, (self.forward, self.backward)):
+            yield from program.launches()
 
 
 def prepare(problem: GraphProblem) -> Prepared | planner.Refusal:

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from convweld.graph.nodes import RUNNING_ROLES, Add, Graph, Node
+from convweld.ops.common.library import in_float32, might_hang
 from convweld.ops.conv.problem import Window
 from convweld.ops.elementwise.activations import activate
 from convweld.ops.norm.reference import batch_norm
@@ -23,7 +24,10 @@ def convolve(window: Window, x: Tensor, weight: Tensor, bias: Tensor | None = No
         surplus = [amount for before, after in reversed(sides) for amount in (0, after - before)]
         x = F.pad(x, surplus) if any(amount != 0 for amount in surplus) else x
     function = getattr(F, f"conv{axes}d")
-    return function(x, weight, bias, window.stride, [before for before, _ in sides], window.dilation, window.groups)
+    geometry = (window.stride, [before for before, _ in sides], window.dilation, window.groups)
+    if window.groups > 1 and weight.shape[1] == 1 and might_hang(x):
+        return in_float32(lambda *operands: function(*operands, *geometry), x, weight, bias)
+    return function(x, weight, bias, *geometry)
 
 
 def _add(settings: Add, x: Tensor, z: Tensor) -> Tensor:

@@ -6,19 +6,20 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import increment_version
 
-from convweld.graph import autograd, cuts, library, reference
+from convweld.graph import autograd, built, checks, cuts, library, reference
 from convweld.graph.nodes import Graph
 from convweld.graph.planner import Refusal
 from convweld.graph.precompile import start_compiling
 from convweld.graph.prepared import Prepared, prepare
 from convweld.graph.problem import Facts, GraphProblem, Modes, facts
-from convweld.ops.common.library import tf32_allowed
-from convweld.ops.common.tensors import autocast_dtype, is_plain, is_traced, is_transformed
+from convweld.ops.common.tensors import autocast_dtype, is_plain, is_traced
 from convweld.ops.norm.ranks import count_ranks
 from convweld.runtime import plans
 from convweld.runtime.context import state
 from convweld.runtime.memory import conform, map_form, with_strides
+from convweld.runtime.torch_compat import is_transformed, tf32_allowed
 
 
 def _prepare_and_compile(problem: GraphProblem) -> Prepared | Refusal:
@@ -53,7 +54,7 @@ class Region:
         hint = (self.graph, modes, torch.is_grad_enabled(), first.shape, inputs[-1].shape)
         found = plans.cache.recall(hint, inputs)
         if found is None:
-            found = self.prepared_for([facts(tensor, is_plain(tensor)) for tensor in inputs])
+            found = built.runnable(self.prepared_for([facts(tensor, is_plain(tensor)) for tensor in inputs]))
             plans.cache.remember(hint, inputs, found)
         return found
 
@@ -62,6 +63,8 @@ class Region:
             return self._by_reference(
                 inputs, scalars, "a tensor subclass or a function transform needs standard operators"
             )
+        if scalars and min(scalars) <= 0:
+            checks.eps(self.graph, scalars)
         prepared = self.prepared(inputs)
         if isinstance(prepared, Refusal):
             return self._refused(prepared, inputs, scalars, "__call__")
@@ -77,6 +80,8 @@ class Region:
         else:
             given += scalars
             out = prepared.forward(given, inputs[0].device)[0]
+        if prepared.counters:  # a kernel's write moves no version
+            increment_version([inputs[index] for index in prepared.counters])
         context.note(*prepared.forward.calls)
         return out
 

@@ -10,9 +10,10 @@ from convweld.graph.region import Region
 from convweld.graph.strides import restride, with_gradient_order
 from convweld.nn._layers import read_norm, read_window
 from convweld.nn._markers import NORM_ROLES
-from convweld.ops.common.tensors import is_channels_last, is_plain, is_transformed
+from convweld.ops.common.tensors import is_channels_last, is_plain
 from convweld.ops.conv.problem import Window
 from convweld.ops.norm.problem import NormSettings
+from convweld.runtime.torch_compat import is_transformed
 
 _NCHW = (0, 1, 2, 3)
 

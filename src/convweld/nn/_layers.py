@@ -4,37 +4,19 @@ from typing import Any, NamedTuple
 
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.nn.modules import module as torch_module
-from torch.nn.modules.batchnorm import _BatchNorm
 
 from convweld.nn import _markers
-
-_GLOBAL_HOOKS = (
-    torch_module._global_forward_hooks,
-    torch_module._global_forward_pre_hooks,
-    torch_module._global_backward_hooks,
-    torch_module._global_backward_pre_hooks,
-)
+from convweld.runtime.torch_compat import BatchNormBase, has_hooks, is_compiled_in_place
 
 
 class StandIn:
     """A forward that `fuse` has put on a module. It does what the class's forward does."""
 
 
-def has_global_hooks() -> bool:
-    return any(_GLOBAL_HOOKS)
-
-
-def has_hooks(module: nn.Module) -> bool:
-    return bool(
-        module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
-    )
-
-
 def is_watched(module: nn.Module) -> bool:
     """Whether calling this module does more than its class's forward, so that the call cannot be skipped."""
     replaced = "forward" in module.__dict__ and not isinstance(module.forward, StandIn)
-    return replaced or has_hooks(module) or module._compiled_call_impl is not None
+    return replaced or has_hooks(module) or is_compiled_in_place(module)
 
 
 def per_axis(setting: Any, axes: int = 2) -> Any:
@@ -66,7 +48,7 @@ def spans_ranks(norm: Any) -> bool:
 def _read_norm(norm: Any) -> tuple[Any, ...]:
     """BatchNorm2d's and SyncBatchNorm's rules for which statistics are used and advanced; any other norm is frozen."""
     mean, variance, training = norm.running_mean, norm.running_var, norm.training
-    if not isinstance(norm, _BatchNorm):
+    if not isinstance(norm, BatchNormBase):
         return (norm.weight, norm.bias, mean, variance, None), 0.0, norm.eps, (False, False, True, None)
     batch_statistics, counter = training or (mean is None and variance is None), None
     momentum: float | None = 0.0

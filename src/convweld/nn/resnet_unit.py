@@ -9,13 +9,13 @@ from torch import Tensor, nn
 from convweld.graph.nodes import Add
 from convweld.nn import _markers
 from convweld.nn._direct import Sketch
-from convweld.nn._layers import has_global_hooks, is_watched, marked_norm, per_axis, read_window, spans_ranks
+from convweld.nn._layers import is_watched, marked_norm, per_axis, read_window, spans_ranks
 from convweld.ops.common.sizes import output_sides
-from convweld.ops.common.tensors import is_transformed_while_compiling
 from convweld.ops.conv.problem import Window
 from convweld.ops.elementwise.activations import ACTIVATIONS, Activation, activate
 from convweld.runtime.context import state
 from convweld.runtime.errors import InputError
+from convweld.runtime.torch_compat import has_global_hooks, is_transformed_while_compiling
 
 
 def _check_positive(name: str, value: Any, *, pairs: bool = False) -> None:

@@ -6,6 +6,8 @@ from collections.abc import Callable
 
 import torch
 
+from convweld.runtime.torch_compat import keep_gpu_busy
+
 FLUSH_BYTES = 256 * 1024 * 1024
 
 
@@ -16,7 +18,7 @@ def device_time(run: Callable[[], object], repeats: int = 15) -> float:
     events = []
     for _ in range(repeats):
         start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-        torch.cuda._sleep(1_000_000)
+        keep_gpu_busy(1_000_000)
         flush.sum(dtype=torch.uint8)  # a read, since a fill would leave dirty lines for `run` to write back
         start.record()
         run()

@@ -33,6 +33,15 @@ class Device:
         """NVIDIA's compute capability, as in 90; 0 on other hardware."""
         return int(self.arch.removeprefix("sm_")) if self.kind == "cuda" else 0
 
+    @property
+    def has_tf32(self) -> bool:
+        return self.capability >= 80 or self.arch == "gfx942"
+
+    @property
+    def multiplies_bfloat16(self) -> bool:
+        """Whether it has tensor cores that take bfloat16: NVIDIA's from Ampere on; AMD's from CDNA 2 and RDNA 3 on."""
+        return self.capability >= 80 or self.arch.startswith(("gfx90a", "gfx94", "gfx95", "gfx11", "gfx12"))
+
     def warps(self, threads: int) -> int:
         """How many warps make up a program of about this many threads."""
         return max(1, min(threads, self.max_threads) // self.warp_size)
@@ -77,8 +86,9 @@ def triton_refusals(device: Device, *, requested: bool) -> list[str]:
     """Why no Triton kernel can run on this device. The interpreter is slow, so it serves only when asked by name."""
     if not has_triton():
         return ["Triton is not installed"]
-    if device.kind == "cuda" and device.capability < 80:
-        return [f"{device.name} is older than compute capability 8.0"]
+    if device.is_gpu and not device.multiplies_bfloat16:
+        needed = "compute capability 8.0" if device.kind == "cuda" else "CDNA 2 and RDNA 3"
+        return [f"{device.name} is older than {needed}"]
     if device.is_gpu or (requested and device.kind == "cpu" and settings.interpreting()):
         return []
     return [f"the tensors are on {device.kind}, not on a GPU"]

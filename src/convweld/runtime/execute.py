@@ -11,7 +11,7 @@ from convweld.runtime.memory import Form, allocate
 from convweld.runtime.registry import Stage, registry
 from convweld.runtime.schedule import Task
 from convweld.runtime.steps import Length, Plan, Step, Stride
-from convweld.runtime.torch_compat import has_dispatch_mode
+from convweld.runtime.torch_compat import dispatch_modes
 
 # Runs before a program is written out as one function. A shape that comes once or twice should not pay for that.
 RUNS_BEFORE_REPLAY = 8
@@ -80,7 +80,7 @@ class Program:
         for index, task in enumerate(tasks):
             names = {**task.reads, **task.writes}
             operands = tuple((role, forms[name].dtype if name in forms else None) for role, name in names.items())
-            plan, call = stage_of(task.op, task.stage, task.problem, requested_backend, operands)
+            plan, call, _ = stage_of(task.op, task.stage, task.problem, requested_backend, operands)
             for role, form in plan.buffers.items():
                 self.forms.setdefault(names.setdefault(role, f"{direction} {index}: {role}"), form)
             steps += _bound(plan, names, self.forms)
@@ -104,9 +104,9 @@ class Program:
     def __call__(self, given: list[Any], device: torch.device) -> list[Any]:
         """Takes the inputs out of `given`, so that each is freed after its last reader unless the caller holds it."""
         # A profiler or a checkpoint policy expects the same PyTorch calls every time.
-        if not has_dispatch_mode():
-            if self._flat is not None and (outputs := self._flat(given)) is not None:
-                return outputs
+        if not dispatch_modes():
+            if self._flat is not None:
+                return self._flat(given)
             self._runs += 1
         outputs = self.interpret(given, device)
         if self._runs == RUNS_BEFORE_REPLAY and self._flat is None:

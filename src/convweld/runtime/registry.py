@@ -1,19 +1,20 @@
 """Which kernels exist, why each would refuse a problem, and the choice between them."""
 
 import importlib
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple, Protocol
 
 import torch
 
-from convweld.runtime import settings
-from convweld.runtime.context import BACKENDS, Call
+from convweld.runtime import plans, settings
+from convweld.runtime.context import BACKENDS, Call, Context
 from convweld.runtime.device import Device, triton_refusals
-from convweld.runtime.errors import BackendError
+from convweld.runtime.errors import BackendError, BuildError
 
 
-class Problem(Protocol):
+class Problem(Hashable, Protocol):
     @property
     def device(self) -> Device: ...
     @property
@@ -76,6 +77,24 @@ class Stage(NamedTuple):
 
     run: Any
     call: Call
+    instead: "Callable[[str], Stage] | None" = None  # given a reason, the next back end's, if the choice was automatic
+
+    def perform(self, context: Context, *operands: Any) -> Any:
+        """Run and record a pass that changes none of its operands, and so can start again on another back end."""
+        try:
+            result = self.run(*operands)
+        except BuildError as error:
+            if self.instead is None:
+                raise
+            return self.instead(error.reported()).perform(context, *operands)
+        if context.recordings:
+            context.note(self.call)
+        return result
+
+
+def _planned(kernel: Kernel, problem: Problem, reason: str) -> Stage:
+    run, direction = kernel.build(problem), "forward" if kernel.stage == "forward" else "backward"
+    return Stage(run, Call(kernel.op, direction, kernel.backend, getattr(run, "kernel", kernel.name), reason))
 
 
 def _overlap(first: tuple[Any, ...] | None, second: tuple[Any, ...] | None) -> bool:
@@ -142,9 +161,14 @@ class Registry:
     def plan(self, op: str, stage: str, problem: Problem, requested_backend: str | None, *, strict: bool) -> Stage:
         """Choose a kernel and build it for the problem. Nothing is compiled or launched yet."""
         kernel, reason = self.choose(op, stage, problem, requested_backend, strict=strict)
-        run = kernel.build(problem)
-        direction = "forward" if stage == "forward" else "backward"
-        return Stage(run, Call(op, direction, kernel.backend, getattr(run, "kernel", kernel.name), reason))
+        planned = _planned(kernel, problem, reason)
+        if kernel.backend != "triton" or requested_backend == "triton":
+            return planned
+        return planned._replace(instead=partial(plans.cache.get, self._after_triton, op, stage, problem))
+
+    def _after_triton(self, op: str, stage: str, problem: Problem, reason: str) -> Stage:
+        willing = self._survey(op, stage, problem, None)[0]
+        return _planned(willing.get("vendor") or willing["reference"], problem, reason)
 
 
 registry = Registry()

@@ -73,15 +73,16 @@ def write(
 ) -> Callable[[list[Any]], Any] | None:
     """For a program that has run. None if one of its launches takes no addresses.
 
-    The function returns None, having done nothing, when another GPU is the current one.
+    The function calls itself again, with the program's GPU made the current one, if it is not.
     """
-    if any(each.step.is_launch and each.step.run.by_address()[0] is None for each in instructions):
+    if any(each.step.is_launch and each.step.run.direct is None for each in instructions):
         return None
     source = _Source(forms)
     lines, constant, value = source.lines, source.constant, source.value
     allocate = constant(memory.allocator(device))
     if device.type == "cuda":
-        lines.append(f"if {constant(torch_compat.current_device)}() != {device.index}: return None")
+        lines.append(f"if {constant(torch_compat.current_device)}() != {device.index}:")
+        lines.append(f"    with {constant(torch.cuda.device)}({device.index}): return replay(given)")
         lines.append(f"stream = {constant(torch_compat.current_stream)}({device.index})")
     else:
         lines.append("stream = None")
@@ -96,10 +97,10 @@ def write(
             else:
                 lines.append(f"{value(name)} = {allocate}(*{constant(tuple(forms[name]))})")
         if step.is_launch:
-            function, before, after = step.run.by_address()
-            leading = ", ".join(map(source.address, step.operands))
-            grid = ", ".join(map(str, step.run.grid))
-            lines.append(f"{constant(function)}({grid}, stream, *{constant(before)}, {leading}, *{constant(after)})")
+            direct, grid = step.run.direct, ", ".join(map(str, step.run.grid))
+            operands = ", ".join([*map(source.address, step.operands), f"*{constant(direct.after)}"])
+            operands = f"({operands})" if direct.packed else operands
+            lines.append(f"{constant(direct.function)}({grid}, stream, *{constant(direct.before)}, {operands})")
         else:
             target = f"{value(step.result)} = " if step.result else ""
             lines.append(f"{target}{constant(step.run)}({', '.join(map(value, step.operands))})")

@@ -41,7 +41,7 @@ class Step(NamedTuple):
 
     @property
     def is_launch(self) -> bool:
-        return hasattr(self.run, "by_address")
+        return hasattr(self.run, "direct")
 
 
 @dataclass(frozen=True, eq=False)

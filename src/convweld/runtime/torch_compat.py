@@ -1,25 +1,84 @@
-"""Private parts of PyTorch that the runtime uses, for their speed or because nothing public does the job."""
+"""Every private part of PyTorch that convweld uses, for its speed or because nothing public does the job.
 
+Any release may move one. `tests/runtime/test_torch_compat.py` has a check for each name, and keeps them all in here.
+"""
+
+from collections import Counter
 from collections.abc import Callable
+from functools import partial
+from types import CodeType
 from typing import Any
 
 import torch
+import torch._dynamo
+from torch import Tensor, _meta_registrations, nn
+from torch._C._dynamo import eval_frame, guards
+from torch._dynamo import convert_frame, symbolic_convert, trace_rules, utils
+from torch._dynamo.eval_frame import OptimizedModule
+from torch._dynamo.exc import TorchRuntimeError as TorchRuntimeError
+from torch._dynamo.hooks import Hooks
+from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrategy
+from torch._ops import OperatorBase, OpOverloadPacket
 from torch._prims_common import suggest_memory_format as suggest_memory_format
+from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.autograd import forward_ad
+from torch.nn.modules import batchnorm
+from torch.nn.modules import module as torch_module
+from torch.utils._pytree import tree_leaves as tree_leaves
+from torch.utils._sympy.printers import PythonPrinter
 
+# Tensors and devices
+
+TRACED_TENSORS = (FakeTensor, FunctionalTensor)
+OPERATORS = (OperatorBase, OpOverloadPacket)  # the classes of what `torch.ops` holds
 # (shape, strides, dtype) -> tensor on the current GPU, as in the code that torch.compile generates.
-empty_strided_cuda: Any = getattr(torch._C._dynamo.guards, "_empty_strided_cuda", None)
+empty_strided_cuda: Any = getattr(guards, "_empty_strided_cuda", None)
 # Dynamo's check of many tensors' types, devices, dtypes, shapes and strides, in one call.
-TensorGuards: Any = getattr(torch._C._dynamo.guards, "TensorGuards", None)
+TensorGuards: Any = getattr(guards, "TensorGuards", None)
 # (targets, sources): in one launch, where each pair has the same strides.
 copy_many: Any = torch._foreach_copy_
 current_device: Callable[[], int] = getattr(torch._C, "_cuda_getDevice", torch.cuda.current_device)
 current_stream: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None)
+keep_gpu_busy: Callable[[int], None] = torch.cuda._sleep  # for so many cycles
+has_storage: Callable[[Tensor], bool] = torch._C._has_storage
 # Whether a gradient is one of the many that `is_grads_batched=True` sends at once. It has no memory of its own.
-is_batched: Callable[[torch.Tensor], bool] = torch._C._functorch.is_legacy_batchedtensor
+is_batched: Callable[[Tensor], bool] = torch._C._functorch.is_legacy_batchedtensor
+version: Callable[[Tensor], int] = Tensor._version.__get__  # type: ignore[attr-defined]
+
+# Switches and modes
+
+any_autocast: Callable[[], bool] = torch._C._is_any_autocast_enabled
+dispatch_modes: Callable[[], int] = torch._C._len_torch_dispatch_stack
+set_cudnn_enabled: Callable[[bool], None] = torch._C._set_cudnn_enabled
+without_function_mode: Any = torch.overrides._pop_mode_temporarily
 
 
-def has_dispatch_mode() -> bool:
-    return torch._C._len_torch_dispatch_stack() > 0
+def function_mode() -> object:
+    return torch.overrides._get_current_function_mode() if torch._C._is_torch_function_mode_enabled() else None
+
+
+def tf32_allowed() -> bool:
+    """PyTorch's switch for float32 convolutions, whichever of its two interfaces set it."""
+    return torch._C._get_fp32_precision_getter("cuda", "conv") == "tf32"
+
+
+def has_tangents() -> bool:
+    """Whether forward-mode differentiation is on."""
+    return forward_ad._current_level >= 0
+
+
+def is_transformed() -> bool:
+    """Whether torch.func, forward-mode differentiation or torch.jit.trace needs to see standard operators."""
+    in_func = torch._C._functorch.maybe_current_level() is not None
+    return in_func or forward_ad._current_level >= 0 or torch._C._is_tracing()
+
+
+def is_transformed_while_compiling() -> bool:
+    """The same for torch.export and torch.func, in a form that Dynamo traces."""
+    # In torch 2.11 `is_exporting()` is true under torch.compile as well. By 2.16 it is right, and its flag is gone.
+    exporting = torch.compiler.is_exporting() and getattr(torch.compiler, "_is_exporting_flag", True)
+    return exporting or torch._C._are_functorch_transforms_active()
 
 
 def has_saved_tensor_hooks() -> bool:
@@ -28,3 +87,127 @@ def has_saved_tensor_hooks() -> bool:
 
 def backward_retains_graph() -> bool:
     return torch._C._autograd._get_current_graph_task_keep_graph()
+
+
+def process_group(name: Any) -> Any:
+    return torch.distributed.distributed_c10d._resolve_process_group(name)
+
+
+# Modules
+
+BatchNormBase = batchnorm._BatchNorm
+ConvBase = nn.modules.conv._ConvNd
+MODULE_CALLS_FILE = nn.Module._call_impl.__code__.co_filename  # from which forwards and hooks are called
+# Names of a module's attributes.
+HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+OWN_TENSORS = ("_parameters", "_buffers")
+COMPILED_CALL = "_compiled_call_impl"
+REPLICATE = "_replicate_for_data_parallel"
+_GLOBAL_HOOKS = tuple(getattr(torch_module, f"_global{name}") for name in HOOKS)
+
+
+def children(module: nn.Module) -> dict[str, Any]:
+    """By name, with repeats and Nones, as a Sequential runs them."""
+    return module._modules
+
+
+def set_children(module: nn.Module, new: dict[str, Any]) -> None:
+    module._modules = new
+
+
+def has_global_hooks() -> bool:
+    return any(_GLOBAL_HOOKS)
+
+
+def has_hooks(module: nn.Module) -> bool:
+    return bool(
+        module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
+    )
+
+
+def is_compiled_in_place(module: nn.Module) -> bool:
+    return module._compiled_call_impl is not None
+
+
+def compiled_inside(module: nn.Module) -> nn.Module | None:
+    """The module that `torch.compile` was given, if this is what it returned."""
+    return module._orig_mod if isinstance(module, OptimizedModule) else None
+
+
+def padding_amounts(conv: Any) -> Any:
+    """As `F.pad` takes them."""
+    return conv._reversed_padding_repeated_twice
+
+
+# Dynamo
+
+CHECKPOINT = torch.ops.higher_order.tag_activation_checkpoint
+# A callback's answer for a frame that it leaves alone. It says nothing about later frames, or other callbacks.
+RUN_AS_WRITTEN = ConvertFrameReturn(apply_to_code=False)
+# The same, and the callback is not asked about the frames that this one calls either.
+RUN_ALL_AS_WRITTEN = ConvertFrameReturn(FrameExecStrategy(FrameAction.DEFAULT, FrameAction.SKIP), apply_to_code=False)
+# Dynamo finds a callback's back end under this name, and keeps each back end's traces apart.
+BACKEND_OF_CALLBACK = "_torchdynamo_orig_backend"
+ADVICE_LOGGERS = ("torch._subclasses.fake_tensor", "torch._dynamo.variables.tensor")
+dynamo_config: Any = torch._dynamo.config
+compile_lock: Any = convert_frame.compile_lock
+# Sets this thread's callback for new Python frames, and returns the one before.
+set_callback: Callable[[Any], Any] = eval_frame.set_eval_frame
+graph_break: Callable[..., None] = torch._dynamo.graph_break
+register_backend: Callable[..., Any] = torch._dynamo.register_backend
+skips: Callable[[CodeType], bool] = trace_rules.check
+
+
+def callback_for(backend: Any) -> Any:
+    """It turns a frame into guarded code. None where Dynamo cannot run.
+
+    `torch._dynamo.optimize` gives the same, after a second spent on importing Inductor for its debugging tools.
+    """
+    if not torch._dynamo.is_dynamo_supported():
+        return None
+    return convert_frame.catch_errors_wrapper(convert_frame.convert_frame(backend, Hooks()), Hooks())
+
+
+def is_compiled_or_disabled(function: Any) -> bool:
+    return hasattr(function, "_torchdynamo_orig_callable") or hasattr(function, "_torchdynamo_disable")
+
+
+def never_start_in(function: Any) -> None:
+    """Dynamo still follows a call into it from a frame that it traces."""
+    eval_frame.set_code_exec_strategy(function.__code__, FrameExecStrategy(FrameAction.SKIP, FrameAction.DEFAULT))
+
+
+def traces_kept(code: CodeType) -> int:
+    return len(eval_frame._debug_get_cache_entry_list(code))
+
+
+def obstacles() -> Counter[str]:
+    """Dynamo's running count of what it could not trace, by message."""
+    return utils.counters["graph_break"] + utils.counters["unimplemented"]
+
+
+def graph_under_way() -> Any:
+    """Dynamo's record of it, with `compiler_fn`, `export` and `add_cleanup_hook`. None outside a trace."""
+    return getattr(getattr(symbolic_convert.tls, "current_tx", None), "output", None)
+
+
+def swap_pool_division(new: Any) -> Callable[[], None]:
+    """Replace the function by which PyTorch 2.11 works out a traced pool's size. Returns what puts it back."""
+    if (division := getattr(_meta_registrations, "div_rtn", None)) is None:
+        return lambda: None
+    replace = partial(setattr, _meta_registrations, "div_rtn")
+    replace(new)
+    return partial(replace, division)
+
+
+def hint(size: Any) -> Any:
+    """A size's value in the call that is being traced. Unlike `int`, this does not fix the size."""
+    return size.node.hint if isinstance(size, torch.SymInt) else size
+
+
+def formula(size: Any) -> Any:
+    return size.node.expr if isinstance(size, torch.SymInt) else size
+
+
+def as_python(formula: Any) -> str:
+    return PythonPrinter().doprint(formula)

@@ -7,7 +7,7 @@ import json
 import os
 import uuid
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -19,11 +19,17 @@ SHIPPED = Path(__file__).parents[1] / "plans"
 FAULTS = (OSError, ImportError, RuntimeError)  # the last two where no folder can be named
 Key = dict[str, Any]  # plain JSON values
 Settings = TypeVar("Settings")
+FIRST_KERNELS = ("general", "streamed", "sliding")  # those that a plan was tuned among, if it does not name them
 
 
 class Choice(NamedTuple):
     backend: str
     settings: dict[str, int]  # of the best Triton kernel, also where the vendor's is better still
+    tried: tuple[str, ...] = FIRST_KERNELS
+
+    def knows(self, kernels: Iterable[str]) -> bool:
+        """Whether the tuning tried them all. If not, its verdict for the vendor says nothing about the new one."""
+        return set(kernels) <= set(self.tried)
 
     def over(self, usual: Settings) -> Settings:
         """A named tuple of settings with these values in it. A field added since the tuning keeps its usual value."""
@@ -44,6 +50,12 @@ def key(op: str, stage: str, device: Device, **problem: Any) -> Key:
     return {"op": op, "stage": stage, **machine, "problem": problem}
 
 
+def unless_usual(**facts: tuple[Any, Any]) -> dict[str, Any]:
+    """Of these (value, usual value) pairs, the values that differ. A fact that joins a key is given so, with the value
+    that it had in all earlier plans, whose keys then stay as they were."""
+    return {name: value for name, (value, usual) in facts.items() if value != usual}
+
+
 def _digest(value: Any) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:32]
 
@@ -61,7 +73,7 @@ def _parse(path: Path) -> Entry | None:
         found = json.loads(path.read_bytes())
         if found.pop("checksum") != _digest(found) or found["format"] != FORMAT or name(found["key"]) != path.name:
             return None
-        choice = Choice(found["backend"], found["settings"])
+        choice = Choice(found["backend"], found["settings"], tuple(found.get("tried", FIRST_KERNELS)))
         return Entry(found["key"], choice, found["microseconds"], found["untuned_microseconds"])
     except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError):
         return None
@@ -87,9 +99,11 @@ def _portable(key: Key) -> str:
 
 @functools.cache
 def _shipped(arch: str) -> dict[str, Choice]:
+    """From a file for each Triton release."""
     try:
-        table = json.loads((SHIPPED / f"{arch}.json").read_bytes())
-        return {_portable(table | plan): Choice("triton", plan["settings"]) for plan in table["plans"]}
+        tables = [json.loads(path.read_bytes()) for path in SHIPPED.glob(f"{arch}-*.json")]
+        plans = (table | plan for table in tables for plan in table["plans"])
+        return {_portable(plan): Choice("triton", plan["settings"]) for plan in plans}
     except (OSError, ValueError):
         return {}
 

@@ -30,6 +30,7 @@ class Trial(NamedTuple):
     rounding: float  # the relative error that a right candidate stays within
     vendor: Run | None = None
     vendor_by_default: bool = False
+    kernels: tuple[str, ...] = ()  # those that the candidates are for
 
 
 def compile_ahead(trial: Trial) -> None:
@@ -99,4 +100,5 @@ def search(trial: Trial) -> tuned.Entry:
             faster = time < margin * fastest and clock.host_time(theirs) < margin * max(fastest, clock.host_time(ours))
             wins = faster and (trial.vendor_by_default or _is_right(trial, trial.vendor, expected, place, 1))
             backend, fastest = ("vendor", time) if wins else ("triton", fastest)
-    return tuned.Entry(trial.key, tuned.Choice(backend, best._asdict()), round(fastest, 1), round(untuned, 1))
+    choice = tuned.Choice(backend, best._asdict(), trial.kernels)
+    return tuned.Entry(trial.key, choice, round(fastest, 1), round(untuned, 1))

@@ -5,7 +5,6 @@ import torch
 from torch import nn
 from torchvision.models.resnet import Bottleneck
 
-from convweld.ops.gram import configs as gram_configs
 from tests.ops.conv.support import check, problem_of
 from tests.support.checks import DEVICE, ran
 from tests.support.passes import plan_passes
@@ -55,7 +54,7 @@ def test_paddings(padding, stride):
 @pytest.mark.parametrize(
     ("change", "reason"),
     [
-        ({"device": DEVICES["sm_80"]}, "off Hopper"),
+        ({"device": DEVICES["sm_86"]}, "off Hopper"),
         ({"device": DEVICES["gfx942"]}, "off Hopper"),
         ({"dtype": torch.float32}, "float32"),
         ({"dilation": (2, 2)}, "undilated"),
@@ -98,8 +97,7 @@ class AfterAGramLayer(nn.Module):
 
 @on_hopper
 @pytest.mark.parametrize("adds", [False, True])
-def test_after_a_gram_layer(monkeypatch, adds):
-    monkeypatch.setattr(gram_configs, "pays", lambda problem: problem.filters > problem.channels)
+def test_after_a_gram_layer(always_gram, adds):
     model = randomized(AfterAGramLayer(adds))
     calls = assert_step_conforms(model, feature_map(3, 32, 5, 4, dtype=HALF), autocast=HALF)
     assert ("triton", "norm_mask_gradient") in ran(calls, "batch_norm")

@@ -3,7 +3,8 @@
 import pytest
 import torch
 
-from convweld.bench import depthwise, results
+from convweld.bench import depthwise, depthwise_sweep, results
+from tests.support.targets import DEVICES
 
 
 def row(case, channels_last, nchw):
@@ -35,3 +36,14 @@ def test_a_quick_run_covers_both_main_families():
     report = depthwise.run("command", quick=True)
     assert [found["kernel_family"] for found in report["rows"]] == ["sliding", "banded"]
     assert "kernels 13 to 31" in depthwise.table(report)
+
+
+def test_the_sweep_shows_each_kinds_worst_side():
+    rows = [row(depthwise.Case(1, 8, side, 5), (200, 100), (80, ours)) for side, ours in ((7, 40), (32, 100))]
+    assert "| 5×5 | 2.00× at 7 | 0.80× at 32 |" in depthwise_sweep.table(results.report("depthwise_sweep", "", rows))
+
+
+def test_the_sweep_can_list_its_kernels_before_it_runs():
+    listed = depthwise_sweep.launches((depthwise.Case(2, 8, 14, 4), depthwise.Case(2, 8, 14, 9)), DEVICES["sm_90"])
+    assert {"depthwise_sliding", "depthwise_banded"} <= {launch.kernel.__name__ for launch, _ in listed}
+    assert not any(isinstance(given, torch.Tensor) for _, leading in listed for given in leading)

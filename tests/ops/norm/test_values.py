@@ -1,6 +1,8 @@
 """Inputs with known answers, on the norm alone and with its statistics in a convolution's epilogue."""
 
+import copy
 import math
+import re
 
 import pytest
 import torch
@@ -65,6 +67,26 @@ def test_a_negative_or_zero_gamma(run, gamma, expected):
 def test_the_input_gradient(run):
     _, dx, norm = run(col(-3, -3, 3, 3), col(1, 0, 0, 0))
     assert dx == near([1 / 6, -1 / 6, 0, 0]) and norm.weight.grad.item() == near(-1)
+
+
+def test_the_counters_version_moves(run):
+    assert run(col(1, 3))[2].num_batches_tracked._version == nn.BatchNorm2d(1).num_batches_tracked._version + 1
+
+
+@pytest.mark.parametrize("training", [True, False])
+@pytest.mark.parametrize("eps", [0.0, -1e-5])
+def test_an_eps_that_stock_refuses(eps, training):
+    stock, x = nn.Sequential(nn.BatchNorm2d(1, eps), nn.ReLU()).to(DEVICE).train(training), col(1, 3)
+    fused = cw.fuse(copy.deepcopy(stock))
+    with cw.backend("triton"):
+        try:
+            expected = stock(x)
+        except ValueError as error:
+            with pytest.raises(ValueError, match=re.escape(str(error))):
+                fused(x)
+            assert fused[0].num_batches_tracked == 0
+        else:  # some releases take an eps of zero in evaluation
+            torch.testing.assert_close(fused(x), expected)
 
 
 def test_relu_keeps_nan(run):

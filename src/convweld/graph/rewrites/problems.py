@@ -21,7 +21,8 @@ def _product(graph: Graph, known: Known, node: Node) -> ConvProblem:
     return ConvProblem(
         known.device, dtype, x.shape, weight.shape, weight.dtype, gradient_strides(weight.shape, weight.strides),
         window.stride, window.sides(x.shape[2:], weight.shape[2:]), window.dilation, window.groups,
-        tf32=known.problem.modes.tf32 and dtype == torch.float32, moments=statistics.settings.batch_statistics,
+        tf32=known.problem.modes.tf32 and dtype == torch.float32 and known.device.has_tf32,
+        moments=statistics.settings.batch_statistics,
     )  # fmt: skip
 
 
@@ -48,7 +49,7 @@ def _gate(graph: Graph, known: Known, node: Node) -> GateProblem:
     norm, modes = _norm(known, graph.producers[node.inputs["statistics"]], node.output, tail), known.problem.modes
     rounds = modes.tf32 or compute_dtype(norm.out_dtype, modes.autocast).itemsize == 2
     hidden = known.forms[node.inputs["reduce_weight"]].shape[0]
-    return GateProblem(norm, hidden, act, squash, tf32=rounds and known.device.kind == "cuda")
+    return GateProblem(norm, hidden, act, squash, tf32=rounds and known.device.has_tf32)
 
 
 _PROBLEMS: dict[str, Callable[[Graph, Known, Node], Any]] = {

@@ -20,7 +20,7 @@ def _next_convolution(graph: Graph, norm: Node) -> Node | None:
 
 
 def _is_narrow(graph: Graph, norm: Node, known: Known) -> bool:
-    """Whether it has at most half the channels of the layer that comes one or two later."""
+    """Whether it lies inside a bottleneck: the next layer, or the one after it, has at least twice its channels."""
     if not (conv := _next_convolution(graph, norm)):
         return False
     following = graph.readers[conv.output][-1][0]

@@ -1,22 +1,36 @@
 """Convolution through PyTorch: in cuDNN or MIOpen, or with them turned off, in its native kernels."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import torch
+from torch import Tensor
+
+from convweld.ops.common.tensors import autocast_dtype, compute_dtype
+from convweld.runtime.torch_compat import set_cudnn_enabled
 
 
 @contextmanager
 def native_kernels() -> Iterator[None]:
     """Keep cuDNN and MIOpen out. PyTorch has only a process-wide switch for this."""
-    enabled = torch._C._get_cudnn_enabled()
-    torch._C._set_cudnn_enabled(False)
+    enabled = torch.backends.cudnn.enabled
+    set_cudnn_enabled(False)
     try:
         yield
     finally:
-        torch._C._set_cudnn_enabled(enabled)
+        set_cudnn_enabled(enabled)
 
 
-def tf32_allowed() -> bool:
-    """PyTorch's switch for float32 convolutions, whichever of its two interfaces set it."""
-    return torch._C._get_fp32_precision_getter("cuda", "conv") == "tf32"
+def might_hang(x: Tensor) -> bool:
+    """Whether a depthwise convolution of this input would run in float16 on a CPU. With AVX512-FP16, oneDNN's code
+    generator never returns for some filters."""
+    return x.device.type == "cpu" and compute_dtype(x.dtype, autocast_dtype("cpu")) == torch.float16
+
+
+def in_float32(function: Callable[..., Tensor], *operands: Tensor | None) -> Tensor:
+    """What a float16 function gives, by way of float32, in backward too."""
+    wide = [None if operand is None else operand.half().float() for operand in operands]
+    if not torch.is_autocast_enabled("cpu"):
+        return function(*wide).half()
+    with torch.autocast("cpu", enabled=False):
+        return function(*wide).half()

@@ -2,10 +2,8 @@
 
 import torch
 from torch import Tensor
-from torch._subclasses.fake_tensor import FakeTensor
-from torch._subclasses.functional_tensor import FunctionalTensor
 
-from convweld.runtime.torch_compat import is_batched
+from convweld.runtime.torch_compat import TRACED_TENSORS, is_batched, is_transformed
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 CHANNELS_LAST = torch.channels_last
@@ -13,8 +11,6 @@ Pair = tuple[int, int]
 Shape = tuple[int, int, int, int]
 
 _PLAIN = (Tensor, torch.nn.Parameter)
-_functorch_level = torch._C._functorch.maybe_current_level
-_forward_ad = torch.autograd.forward_ad
 
 
 def is_plain(tensor: object) -> bool:
@@ -24,24 +20,12 @@ def is_plain(tensor: object) -> bool:
 
 def is_traced(tensor: object) -> bool:
     """Whether this stands for a plain tensor while a compiler traces."""
-    return type(tensor) in (FakeTensor, FunctionalTensor)
-
-
-def is_transformed() -> bool:
-    """Whether torch.func, forward-mode differentiation or torch.jit.trace needs to see standard operators."""
-    return _functorch_level() is not None or _forward_ad._current_level >= 0 or torch._C._is_tracing()
+    return type(tensor) in TRACED_TENSORS
 
 
 def has_no_memory(gradient: Tensor) -> bool:
     """Whether a gradient is a subclass, or one of many that vmap sends at once. Only standard operators take it."""
     return not is_plain(gradient) or is_transformed() or is_batched(gradient)
-
-
-def is_transformed_while_compiling() -> bool:
-    """The same for torch.export and torch.func, in a form that Dynamo traces."""
-    # In torch 2.11 `is_exporting()` is true under torch.compile as well. By 2.16 it is right, and its flag is gone.
-    exporting = torch.compiler.is_exporting() and getattr(torch.compiler, "_is_exporting_flag", True)
-    return exporting or torch._C._are_functorch_transforms_active()
 
 
 def dense(tensor: Tensor, dtype: torch.dtype, memory_format: torch.memory_format) -> Tensor:

@@ -1,5 +1,6 @@
 """A pass's tile and back end: the tuned ones if there are any, and else the rules'."""
 
+import math
 from typing import Any
 
 import torch
@@ -10,19 +11,31 @@ from convweld.ops.conv.problem import ConvProblem, keeps_mask
 from convweld.runtime import tuned
 
 
-def key(problem: ConvProblem, stage: str) -> tuned.Key:
-    """Stored on users' disks, so these names and values stay as they are."""
-    batch, filters, height, width = problem.output
+def kernels(problem: ConvProblem, stage: str) -> tuple[str, ...]:
+    """The dense family's kernels that can serve. Stored plans name them, so one that is added needs a name here."""
+    return ("general", "streamed") if configs.streams(problem, stage) else ("general",)
+
+
+def key(problem: ConvProblem, stage: str, family: str = "dense") -> tuned.Key:
+    """Stored on users' disks, so these names and values stay as they are. The count of taps tells the rank.
+
+    Kernels of one family share a kind of tile.
+    """
+    batch, filters, *sides = problem.output
     facts: dict[str, Any] = {
         "dtype": str(problem.dtype),
         "tf32": problem.tf32 and problem.dtype == torch.float32,
-        "pixels": bucket(batch * height * width),
+        "pixels": bucket(batch * math.prod(sides)),
         "channels": problem.input[1],
         "filters": filters,
         "taps": problem.weight[2:],
         "stride": problem.stride,
-        "padding": (problem.padding[0][0], problem.padding[1][0]),
+        "padding": tuple(before for before, _ in problem.padding),
     }
+    undilated = (1,) * len(sides)
+    facts |= tuned.unless_usual(
+        dilation=(problem.dilation, undilated), groups=(problem.groups, 1), family=(family, "dense")
+    )
     if stage == "forward" and problem.epilogue:
         tail = problem.epilogue.tail
         dtypes = (str(tail.residual), str(problem.epilogue.out_dtype))
@@ -44,6 +57,7 @@ def tile(problem: ConvProblem, stage: str) -> configs.Tile:
 
 
 def vendor_advantages(stage: str, problem: ConvProblem) -> list[str]:
-    if (found := tuned.stored(key(problem, stage))) is None:
+    found = tuned.stored(key(problem, stage))
+    if found is None or (found.backend == "vendor" and not found.knows(kernels(problem, stage))):
         return configs.vendor_advantages(problem)
     return ["tuning found the vendor faster"] if found.backend == "vendor" else []

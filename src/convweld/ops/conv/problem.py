@@ -60,8 +60,8 @@ class ConvProblem:
 
     @cached_property
     def output(self) -> Shape:
-        height, width = output_sides(self.input[2:], self.weight[2:], self.stride, self.padding, self.dilation)
-        return self.input[0], self.weight[0], height, width
+        sides = output_sides(self.input[2:], self.weight[2:], self.stride, self.padding, self.dilation)
+        return self.input[0], self.weight[0], *sides  # type: ignore[return-value]
 
     @property
     def is_depthwise(self) -> bool:

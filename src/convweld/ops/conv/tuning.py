@@ -79,5 +79,6 @@ def trials(problem: ConvProblem, stage: str) -> list[Trial]:
         rounding(problem.dtype, problem.tf32),
         _theirs(problem, stage) if has_vendor and not ours_only else None,
         bool(configs.vendor_advantages(problem)),
+        choice.kernels(problem, stage),
     )
     return [trial]

@@ -6,15 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from convweld.ops.common.tensors import (
-    autocast_dtype,
-    compute_dtype,
-    dense,
-    is_plain,
-    is_traced,
-    is_transformed,
-    is_transformed_while_compiling,
-)
+from convweld.ops.common.tensors import autocast_dtype, compute_dtype, dense, is_plain, is_traced
 from convweld.ops.depthwise import checks, library, reference
 from convweld.ops.depthwise.autograd import Depthwise, run_forward
 from convweld.ops.depthwise.checks import Geometry, described
@@ -22,6 +14,7 @@ from convweld.ops.depthwise.passes import OP
 from convweld.runtime import plans
 from convweld.runtime.context import Call, state
 from convweld.runtime.errors import InputError
+from convweld.runtime.torch_compat import is_transformed, is_transformed_while_compiling
 
 Sizes = int | Sequence[int]
 Padding = int | str | Sequence[int | Sequence[int]]

@@ -18,8 +18,7 @@ def run_forward(passes: Passes, x: Tensor, w: Tensor, bias: Tensor | None, conte
     """`x` is dense and `w` is packed."""
     if bias is not None:
         bias = dense(bias, x.dtype, torch.contiguous_format)
-    context.note(passes.forward.call)
-    return passes.forward.run(x, w, bias)[0]
+    return passes.forward.perform(context, x, w, bias)[0]
 
 
 def run_backward(passes: Passes, x: Any, w: Any, dy: Tensor, needed: Sequence[bool], context: Context) -> Gradients:
@@ -27,14 +26,11 @@ def run_backward(passes: Passes, x: Any, w: Any, dy: Tensor, needed: Sequence[bo
     dy = dense(dy, passes.problem.dtype, passes.problem.memory_format)
     dx = dw = db = None
     if needed[0]:
-        context.note(passes.data_gradient.call)
-        dx = passes.data_gradient.run(dy, w)
+        dx = passes.data_gradient.perform(context, dy, w)
     if needed[1]:
-        context.note(passes.weight_gradient.call)
-        dw, db = passes.weight_gradient.run(x, dy)
+        dw, db = passes.weight_gradient.perform(context, x, dy)
     if needed[2] and db is None and passes.bias_gradient is not None:
-        context.note(passes.bias_gradient.call)
-        db = passes.bias_gradient.run(dy)
+        db = passes.bias_gradient.perform(context, dy)
     return dx, dw, db if needed[2] else None
 
 

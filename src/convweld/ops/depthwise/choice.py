@@ -25,6 +25,11 @@ def key(problem: DepthwiseProblem, stage: str) -> tuned.Key:
         "dilation": problem.dilation,
         "padding": (problem.padding[0][0], problem.padding[1][0]),
     }
+    facts |= tuned.unless_usual(
+        family=(configs.family(problem), "sliding"),
+        layout=(problem.layout, "channels_last"),
+        multiplier=(problem.multiplier, 1),
+    )
     if stage == "data_gradient":
         facts["accumulates"] = problem.accumulates
     else:

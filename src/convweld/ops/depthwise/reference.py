@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from convweld.ops.common.library import in_float32, might_hang
 from convweld.ops.depthwise import vendor
 from convweld.ops.depthwise.problem import DepthwiseProblem
 
@@ -14,8 +15,11 @@ from convweld.ops.depthwise.problem import DepthwiseProblem
 def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, stride: Any, padding: Any, dilation: Any) -> Tensor:
     """A 1-D or 2-D depthwise convolution, with one entry an axis in `stride`, `padding` and `dilation`."""
     x, even = vendor.pad_uneven(x, padding)
-    convolution = functional.conv1d if len(padding) == 1 else functional.conv2d
-    return convolution(x, weight, bias, stride, even, dilation, x.shape[-1 - len(padding)])
+    convolution: Any = functional.conv1d if len(padding) == 1 else functional.conv2d
+    geometry = (stride, even, dilation, x.shape[-1 - len(padding)])
+    if might_hang(x):
+        return in_float32(lambda *operands: convolution(*operands, *geometry), x, weight, bias)
+    return convolution(x, weight, bias, *geometry)
 
 
 def gradients(
@@ -26,6 +30,8 @@ def gradients(
         x = torch.empty(problem.input, dtype=problem.dtype, device=weight.device)
     padded, even = vendor.pad_uneven(x, problem.padding)
     geometry, mask = vendor.geometry(problem, even), (needed[0], needed[1], False)
-    dx, dw, _ = torch.ops.aten.convolution_backward(dy, padded, weight.to(problem.dtype), None, *geometry, mask)
+    operands = [tensor.to(problem.dtype) for tensor in (dy, padded, weight)]
+    operands = [tensor.float() for tensor in operands] if might_hang(operands[0]) else operands
+    dx, dw, _ = torch.ops.aten.convolution_backward(*operands, None, *geometry, mask)
     dx = vendor.crop(problem, dx, even) if needed[0] else None
     return dx, dw if needed[1] else None, dy.sum((0, 2, 3)) if needed[2] else None

@@ -44,6 +44,7 @@ def trials(problem: DepthwiseProblem, stages: Sequence[str]) -> list[Trial]:
                 partial(getattr(sliding, stage), problem),
                 with_merged_moments if stage == "forward" else _as_they_are,
                 rounding(problem.dtype),
+                kernels=("sliding",),
             )
         )
     return found

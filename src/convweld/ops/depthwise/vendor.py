@@ -1,6 +1,7 @@
 """Plans through PyTorch's convolution: in cuDNN or MIOpen, or, as the reference, in its native kernels."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -32,6 +33,11 @@ def crop(problem: DepthwiseProblem, padded: Tensor, even: list[int]) -> Tensor:
     return padded.narrow(2, top, problem.input[2]).narrow(3, left, problem.input[3])
 
 
+def _widened(run: Callable[..., Tensor], dtype: torch.dtype | None, *operands: Tensor | None) -> Tensor:
+    with torch.autocast("cpu", enabled=False):
+        return run(*(None if operand is None else operand.float() for operand in operands)).to(dtype)
+
+
 def _plan(
     problem: DepthwiseProblem,
     native: bool,
@@ -42,6 +48,8 @@ def _plan(
 ) -> Plan:
     """`run` gives the first of `writes`. With a form, it is copied to its destination if the problem has a pitch."""
     run = native_kernels()(run) if native and problem.device.is_gpu else run
+    if problem.device.kind == "cpu" and problem.dtype == torch.float16:  # see `might_hang`
+        run = partial(_widened, run, form and form.dtype)
     steps = delivered(run, reads, writes[0], copied=bool(form and problem.pitch))
     return Plan("native" if native else "library", reads, writes, {writes[0]: form} if form else {}, steps)
 

@@ -7,11 +7,13 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from convweld.runtime.torch_compat import process_group
+
 _PIXELS = (0, 2, 3)
 
 
 def _group(name: str) -> Any:
-    return dist.distributed_c10d._resolve_process_group(name) if name else dist.group.WORLD  # type: ignore[arg-type]
+    return process_group(name) if name else dist.group.WORLD
 
 
 def count_ranks(group: str | None) -> int:

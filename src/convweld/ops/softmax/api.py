@@ -6,19 +6,23 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 from torch.compiler import is_compiling, is_dynamo_compiling
 
-from convweld.ops.common.tensors import is_plain, is_transformed, is_transformed_while_compiling
+from convweld.ops.common.tensors import is_plain
 from convweld.ops.softmax import autograd, plans, repeats
 from convweld.ops.softmax.problem import DTYPES, Ints
 from convweld.runtime.context import Call, state
 from convweld.runtime.errors import InputError
 from convweld.runtime.plans import cache
+from convweld.runtime.torch_compat import (
+    any_autocast,
+    dispatch_modes,
+    has_tangents,
+    is_transformed,
+    is_transformed_while_compiling,
+)
 
 _FLOATS = frozenset(DTYPES)
-_any_autocast = torch._C._is_any_autocast_enabled
-_dispatch_modes = torch._C._len_torch_dispatch_stack
 
 
 class _DtypeError(InputError, NotImplementedError):
@@ -58,7 +62,7 @@ def _call(op: str, x: Tensor, dim: int | Ints | None, keepdim: bool, dtype: torc
         if known is not None:
             matches, context, run = known
             if matches(x) and context is state.context and not x.data_ptr() & 15:
-                if forward_ad._current_level < 0 and not _dispatch_modes():
+                if not has_tangents() and not dispatch_modes():
                     return run(x)
     return _dispatch(op, x, dim, keepdim, dtype)
 
@@ -66,14 +70,14 @@ def _call(op: str, x: Tensor, dim: int | Ints | None, keepdim: bool, dtype: torc
 def _dispatch(op: str, x: Tensor, dim: int | Ints | None, keepdim: bool, dtype: torch.dtype | None) -> Tensor:
     if is_compiling():
         return _compiled(op, x, dim, keepdim, dtype)
-    if not is_plain(x) or is_transformed() or _dispatch_modes() or x.is_neg():
+    if not is_plain(x) or is_transformed() or dispatch_modes() or x.is_neg():
         return _standard(op, x, dim, keepdim, dtype)
     try:
         shape, strides, aligned = x.shape, x.stride(), not x.data_ptr() & 15
     except RuntimeError:  # sparse, nested or batched: it has no plain memory
         return _standard(op, x, dim, keepdim, dtype)
     stored = result_dtype = x.dtype
-    if dtype is not None or stored not in _FLOATS or _any_autocast():
+    if dtype is not None or stored not in _FLOATS or any_autocast():
         if stored.is_complex:
             return _standard(op, x, dim, keepdim, dtype)
         result_dtype = _result_dtype(op, x, dtype)
@@ -96,11 +100,9 @@ def _dispatch(op: str, x: Tensor, dim: int | Ints | None, keepdim: bool, dtype: 
         keeps_exact,
         context.backend,
     )
-    if context.recordings:
-        context.note(stage.call)
     if tracked:
         return autograd.Rows.apply(x, stage, dim, context)
-    result = stage.run(x)
+    result = stage.perform(context, x)
     if aligned and not x.requires_grad and not context.recordings:
         repeats.remember((op, x.numel(), dim, keepdim, dtype), x, context, stage)
     return result
@@ -122,7 +124,7 @@ def _result_dtype(op: str, x: Tensor, dtype: torch.dtype | None) -> torch.dtype:
 
 
 def _compiled(op: str, x: Tensor, dim: int | Ints | None, keepdim: bool, dtype: torch.dtype | None) -> Tensor:
-    if is_transformed_while_compiling() or forward_ad._current_level >= 0 or not is_plain(x) or x.is_complex():
+    if is_transformed_while_compiling() or has_tangents() or not is_plain(x) or x.is_complex():
         return _stock(op, x, dim, keepdim, dtype)
     dtype = _result_dtype(op, x, dtype)
     axes = list(plans.axes_of(dim, x.dim()))

@@ -5,12 +5,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from convweld.ops.common.tensors import CHANNELS_LAST, is_channels_last, is_plain, is_transformed
+from convweld.ops.common.tensors import CHANNELS_LAST, is_channels_last, is_plain
 from convweld.ops.softmax import plans, reference
 from convweld.ops.softmax.problem import Ints, exact_dtype, reduced_shape
 from convweld.runtime.context import Call, Context, state
 from convweld.runtime.plans import cache
 from convweld.runtime.registry import Stage
+from convweld.runtime.torch_compat import has_storage, is_transformed
 
 
 def _run_backward(
@@ -26,9 +27,8 @@ def _run_backward(
     grad = grad.resolve_neg()
     if exact is not None:
         grad, exact = grad.contiguous(), exact.contiguous()
-    run, call = plans.backward(op, source, grad, exact, axes, input_dtype, channels_last, context.backend)
-    context.note(call)
-    return run(source, grad, exact)
+    stage = plans.backward(op, source, grad, exact, axes, input_dtype, channels_last, context.backend)
+    return stage.perform(context, source, grad, exact)
 
 
 class Rows(torch.autograd.Function):
@@ -36,10 +36,10 @@ class Rows(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, stage: Stage, dim: int | Ints | None, context: Context) -> Tensor:
         op = stage.call.op
         if op == "logsumexp":
-            result, exact = stage.run(x)
+            result, exact = stage.perform(context, x)
             ctx.save_for_backward(x, exact)
         else:
-            result = stage.run(x)
+            result = stage.perform(context, x)
             ctx.save_for_backward(result, None)
         ctx.facts = (op, plans.axes_of(dim, x.dim()), x.dtype, is_channels_last(x), context)
         return result
@@ -48,7 +48,7 @@ class Rows(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         op, axes, input_dtype, channels_last, context = ctx.facts
         source, exact = ctx.saved_tensors
-        if torch.is_grad_enabled() or not is_plain(grad) or is_transformed() or not torch._C._has_storage(grad):
+        if torch.is_grad_enabled() or not is_plain(grad) or is_transformed() or not has_storage(grad):
             context.note(Call(op, "backward", "reference", "plain", "the gradient is differentiated or batched"))
             return reference.gradient(op, source, grad, None, axes).to(input_dtype), None, None, None
         return _run_backward(op, source, grad, exact, axes, input_dtype, channels_last, context), None, None, None
@@ -56,9 +56,8 @@ class Rows(torch.autograd.Function):
 
 def _run_forward(op: str, x: Tensor, axes: Ints, keepdim: bool, dtype: torch.dtype, backend: str | None) -> Any:
     layout = (x.shape, x.stride(), x.dtype, x.device, not x.data_ptr() & 15)
-    run, call = cache.get(plans.forward, op, *layout, axes, keepdim, dtype, op == "logsumexp", backend)
-    state.context.note(call)
-    return run(x)
+    stage = cache.get(plans.forward, op, *layout, axes, keepdim, dtype, op == "logsumexp", backend)
+    return stage.perform(state.context, x)
 
 
 @torch.library.custom_op("convweld::softmax", mutates_args=())

@@ -109,6 +109,8 @@ def _is_small_matrix(problem: Problem, shape: Geometry) -> bool:
 class Pass:
     """Runs a problem that has a geometry."""
 
+    has_run = False  # so its kernels could be built
+
     def __init__(self, problem: Problem, shape: Geometry) -> None:
         access = configs.access(problem, shape)
         config = configs.choose(problem, shape, access)
@@ -176,6 +178,7 @@ class Pass:
             result = source.new_empty_strided(*self._result, dtype=self._dtype)
         if self._matrix:
             self._launches[0](source, result)
+            self.has_run = True
             return result
         if self._exact is not None:
             exact = torch.empty_like(result, dtype=self._exact)
@@ -185,6 +188,7 @@ class Pass:
             scratch = allocate(size, dtype=dtype, device=source.device)
         for launch in self._launches:
             launch(source, result, grad, exact, scratch)
+        self.has_run = True
         return result if self._exact is None else (result, exact)
 
     def shortcut(self) -> Callable[[Tensor], Tensor]:

@@ -8,23 +8,22 @@ address, nor forward-mode tangents, nor dispatch modes: those are left to the ca
 
 from collections.abc import Callable, Hashable
 
-import torch
 from torch import Tensor
 
 from convweld.runtime.context import Context
 from convweld.runtime.registry import Stage
+from convweld.runtime.torch_compat import TensorGuards
 
 _CAPACITY = 256
-_TensorGuards = getattr(torch._C._dynamo.guards, "TensorGuards", None)
 
 known: dict[Hashable, tuple[Callable[[Tensor], bool], Context, Callable[[Tensor], Tensor]]] = {}
 
 
 def remember(key: Hashable, x: Tensor, context: Context, stage: Stage) -> None:
     """Only Triton passes offer a shortcut. No setting bears on their choice, so none can make an entry stale."""
-    if _TensorGuards is None or x.is_meta or not hasattr(stage.run, "shortcut"):
+    if TensorGuards is None or x.is_meta or not hasattr(stage.run, "shortcut") or not stage.run.has_run:
         return
     if len(known) >= _CAPACITY:
         known.clear()
-    guard = _TensorGuards(x, dynamic_dims_sizes=[list(x.shape)], dynamic_dims_strides=[list(x.stride())])
+    guard = TensorGuards(x, dynamic_dims_sizes=[list(x.shape)], dynamic_dims_strides=[list(x.stride())])
     known[key] = (guard.check, context, stage.run.shortcut())

@@ -6,13 +6,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from convweld.ops.common.tensors import FLOATS, is_channels_last, is_plain, is_transformed
+from convweld.ops.common.tensors import FLOATS, is_channels_last, is_plain
 from convweld.ops.squeeze_excite.standalone.autograd import Scale, Squeeze
 from convweld.ops.squeeze_excite.standalone.problem import ExciteProblem
 from convweld.runtime import plans
 from convweld.runtime.context import state
 from convweld.runtime.device import describe
+from convweld.runtime.errors import BuildError
 from convweld.runtime.registry import Deferred, Kernel, Stage, registry
+from convweld.runtime.torch_compat import is_transformed, version
 
 
 def _refusals(problem: ExciteProblem) -> list[str]:
@@ -40,6 +42,13 @@ def _plan(
 ) -> tuple[Stage, ...]:
     problem = ExciteProblem(describe(device), dtype, tuple(shape), "channels_last" if channels_last else "other")
     forward = registry.plan("squeeze_excite", "forward", problem, requested_backend, strict=False)
+    try:
+        if forward.run:
+            forward.run.build()
+    except BuildError as error:
+        if forward.instead is None:
+            raise
+        return (forward.instead(error.reported()),) * 2
     return forward, Stage(forward.run, replace(forward.call, direction="backward", kernel="excite_scale"))
 
 
@@ -58,12 +67,14 @@ def squeeze(x: Any) -> Squeezed | None:
     stages = plans.cache.get(_plan, x.shape, x.dtype, x.device, is_channels_last(x), context.backend)
     run = stages[0].run
     if run is None:
+        if stages[0] is stages[1]:  # it stands in for kernels that cannot be built
+            context.note(stages[0].call)
         return None
     context.note(stages[0].call)
     if not (x.requires_grad and torch.is_grad_enabled()):
         return Squeezed(run.sums(x.detach(), None), run, (), 0)
     mean, *links = Squeeze.apply(x, stages, context)
-    return Squeezed(mean, run, tuple(links), x._version)
+    return Squeezed(mean, run, tuple(links), version(x))
 
 
 def excite(x: Tensor, scale: Any, squeezed: Squeezed | None) -> Tensor | None:
@@ -74,6 +85,6 @@ def excite(x: Tensor, scale: Any, squeezed: Squeezed | None) -> Tensor | None:
         return None
     if not torch.is_grad_enabled():
         return squeezed.run.scale(x, scale, None)
-    if not squeezed.links or x._version != squeezed.version:
+    if not squeezed.links or version(x) != squeezed.version:
         return None
     return Scale.apply(x, scale, *squeezed.links, squeezed.run)

@@ -30,6 +30,18 @@ class Excite:
         terms = (True, False), (False, True), (True, True)
         self._scale = {given: Launch(kernels.excite_scale, device, grid, **tiled) for given in terms}
 
+    def build(self) -> None:
+        """Raises BuildError now, if a kernel cannot be built, rather than halfway through a step."""
+        dtype = self.problem.dtype
+        calls: list[tuple[Launch, tuple[object, ...]]] = [(self._mean, (dtype, None, dtype, 1.0))]
+        calls.append((self._dot, (dtype, dtype, dtype, 1.0)))
+        for (scales, spreads), launch in self._scale.items():
+            calls.append((launch, (*[dtype if scales else None] * 2, dtype if spreads else None, dtype)))
+        for launch, leading in calls:
+            launch.compile_ahead(leading)
+        for launch, leading in calls:
+            launch.build(leading)
+
     def sums(self, x: Tensor, other: Tensor | None) -> Tensor:
         """x's mean, or the sum of x · other, as [samples, channels, 1, 1]."""
         sums = x.new_empty((*self.problem.shape[:2], 1, 1))
