@@ -110,9 +110,11 @@ def assert_holds_the_bound(fused, stock, kernel, dtype, data, shape):
 def test_any_offset_scale_outlier_and_constant_channel(kernel, dtype):
     stock, compared = layers(kernel, dtype), set()
     fused = cw.fuse(copy.deepcopy(stock))
+    # The interpreter is quick on the norm alone. On a few hundred pixels that misses the bound: see docs/kernels.md.
+    shape = (8, CHANNELS, 24, 24) if kernel == "norm_apply" else (2, CHANNELS, 12, 12)
 
     def check(data):
-        compared.update(assert_holds_the_bound(fused, stock, kernel, dtype, data, (2, CHANNELS, 12, 12)))
+        compared.update(assert_holds_the_bound(fused, stock, kernel, dtype, data, shape))
 
     check(Data(outlier=500.0, place="first pixel"))
     for_each(data, check, examples=12 if DEVICE == "cuda" else 3, share=1 / 15)

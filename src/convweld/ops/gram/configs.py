@@ -1,5 +1,7 @@
 """Pure rules: where the Gram form is possible, where it pays, and its tile shapes."""
 
+import torch
+
 from convweld.ops.common.sizes import fitting_block, power_of_two
 from convweld.ops.conv import configs as conv_configs
 from convweld.ops.conv.configs import Tile, fitted
@@ -43,4 +45,6 @@ def gram_tile(problem: GramProblem) -> Tile:
 def data_gradient_tile(problem: GramProblem) -> Tile:
     columns = fitting_block(problem.channels, 16, 128)
     depth, stages = (32, 4) if problem.channels <= 32 else (64, 3)
-    return fitted(problem.conv, Tile(128, columns, depth, 256 if columns == 128 else 128, stages, registers=128))
+    # float16 has two loops, which need more registers. With 64 columns, shared memory limits the programs first.
+    registers = 168 if problem.dtype == torch.float16 and columns == 64 else 128
+    return fitted(problem.conv, Tile(128, columns, depth, 256 if columns == 128 else 128, stages, registers=registers))

@@ -188,13 +188,14 @@ def fold_correction(
 
 @triton.jit
 def _multiply(
-    total: tl.tensor, operands: tl.tuple, begin: tl.tensor, end: tl.tensor, ALIGN: tl.constexpr, BLOCK: tl.constexpr
+    total: tl.tensor, operands: tl.tuple, G: tl.constexpr, X: tl.constexpr, ALIGN: tl.constexpr, BLOCK: tl.constexpr
 ) -> tl.tensor:
-    """Some steps of one pipelined loop: over g's channels, then over X's once for each half of Q."""
+    """Adds g A, or X Q, or both, in one pipelined loop: over g's channels, then over X's once for each half of Q."""
     g_ptr, x_ptr, matrix_ptr, row, rows, column, channels, filters = operands
-    lane, g_steps = tl.arange(0, BLOCK), tl.cdiv(filters, BLOCK)
-    for step in range(begin, end):
-        in_g, later = step < g_steps, step - g_steps
+    lane = tl.arange(0, BLOCK)
+    g_steps, x_steps = tl.cdiv(filters, BLOCK) if G else 0, tl.cdiv(channels, BLOCK) if X else 0
+    for step in range(g_steps + 2 * x_steps):
+        in_g, later = step < g_steps if G and X else tl.full((), G, tl.int1), step - g_steps
         first = tl.where(in_g, step, later // 2) * BLOCK
         depth = aligned(tl.where(in_g, filters, channels), ALIGN)
         left_ptr = tl.where(in_g, g_ptr, x_ptr) + row.to(tl.int64) * depth + first + lane[None, :]
@@ -231,15 +232,10 @@ def fold_data_gradient(
     column = tl.program_id(0) % column_tiles * BLOCK_COLUMNS + tl.arange(0, BLOCK_COLUMNS)[None, :]
     total = tl.zeros((BLOCK_ROWS, BLOCK_COLUMNS), tl.float32)
     operands = (g_ptr, x_ptr, matrix_ptr, row, rows, column, channels, filters)
-    steps = tl.cdiv(filters, BLOCK_DEPTH)
-    if terms_ptr is not None:
-        x_steps = 2 * tl.cdiv(channels, BLOCK_DEPTH)
-        if units_ptr is None:
-            steps += x_steps
-        else:  # X Q comes first, and is then brought into A's units
-            total = _multiply(total, operands, steps, steps + x_steps, ALIGN, BLOCK_DEPTH)
-            total *= tl.load(units_ptr + channels + column, mask=column < channels, other=0.0)
-    total = _multiply(total, operands, 0, steps, ALIGN, BLOCK_DEPTH)
+    if terms_ptr is not None and units_ptr is not None:  # X Q comes first, and is then brought into A's units
+        total = _multiply(total, operands, False, True, ALIGN, BLOCK_DEPTH)
+        total *= tl.load(units_ptr + channels + column, mask=column < channels, other=0.0)
+    total = _multiply(total, operands, True, terms_ptr is not None and units_ptr is None, ALIGN, BLOCK_DEPTH)
     if terms_ptr is not None:
         total += tl.load(terms_ptr + 2 * filters + column, mask=column < channels, other=0.0)
     if units_ptr is not None:

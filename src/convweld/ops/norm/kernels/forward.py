@@ -34,10 +34,14 @@ def norm_moments(
     BLOCK_CHANNELS: tl.constexpr,
 ) -> None:
     # Reads y once. Each program takes every `parts`-th tile of rows and keeps its sums in registers until the end.
-    # Each lane follows Welford's rule, so that neither an offset nor an outlier swamps the variance.
+    # They are taken around its first tile's mean, so that an offset costs no digits, and by Welford's rule, so that
+    # none are lost if that tile holds outliers.
     channels = aligned(channels, ALIGN)
     part, channel = program_tile(channels, BLOCK_CHANNELS)
     first = part * BLOCK_ROWS
+    top = first + tl.arange(0, BLOCK_ROWS)[:, None]
+    sample = tl.load(y_ptr + top.to(tl.int64) * channels + channel, mask=(top < rows) & (channel < channels), other=0.0)
+    origin = tl.sum(sample.to(tl.float32), 0, keep_dims=True) / tl.minimum(rows - first, BLOCK_ROWS)
     counts = tl.zeros((BLOCK_ROWS, 1), tl.float32)
     means = tl.zeros((BLOCK_ROWS, BLOCK_CHANNELS), tl.float32)
     m2s, steps = means, 0.0
@@ -46,12 +50,12 @@ def norm_moments(
         y = tl.load(y_ptr + row.to(tl.int64) * channels + channel, mask=(row < rows) & (channel < channels), other=0.0)
         steps += 1.0
         share = 1.0 / steps
-        gap = tl.where(row < rows, y.to(tl.float32) - means, 0.0)
+        gap = tl.where(row < rows, y.to(tl.float32) - origin - means, 0.0)
         means += gap * share
         m2s += gap * (1.0 - share) * gap
         counts += tl.where(row < rows, 1.0, 0.0)
     count, mean, m2 = _merge_lanes(counts + tl.zeros_like(means), means, m2s)
-    store_moments(moments_ptr, part, channel, channels, count[None, :], mean[None, :], m2[None, :])
+    store_moments(moments_ptr, part, channel, channels, count[None, :], origin + mean[None, :], m2[None, :])
 
 
 @triton.jit
