@@ -5,7 +5,7 @@ from torchvision.models.resnet import Bottleneck
 from torchvision.ops import FrozenBatchNorm2d
 
 import convweld as cw
-from tests.support.targets import DEVICES, assert_compiles
+from tests.support.targets import assert_compiles
 
 HALF = torch.bfloat16
 
@@ -62,7 +62,7 @@ def test_the_deepest_streamed_tiles_fit():
     assert "pointwise_normalized" in assert_compiles(deepest_streamed, "sm_90")
 
 
-@pytest.mark.parametrize("arch", DEVICES)
+@pytest.mark.parametrize("arch", ["sm_86", "sm_90"])
 def test_kernels_compile_within_the_targets_limits(arch):
     streamed = {"pointwise_forward", "pointwise_normalized", "pointwise_data_gradient"} if arch == "sm_90" else set()
     assert assert_compiles(workload, arch) == streamed | {

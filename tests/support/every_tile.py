@@ -14,7 +14,7 @@ import convweld as cw
 from convweld.ops.gram import configs as gram_configs
 from convweld.runtime.precompile import planning_for
 from tests.support import awkward
-from tests.support.targets import ALL_DEVICES, compile_launch, excesses
+from tests.support.targets import DEVICES, compile_launch, excesses
 
 # A float16 tile is a bfloat16 one, but in a Gram layer.
 DTYPES = (torch.bfloat16, torch.float32)
@@ -72,7 +72,7 @@ def tiles(device):
 
 
 def faults(arch):
-    device, found = ALL_DEVICES[arch], []
+    device, found = DEVICES[arch], []
     launches = tiles(device)
     for name, (launch, leading) in launches.items():
         try:
@@ -88,4 +88,4 @@ def faults(arch):
 
 if __name__ == "__main__":
     with ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn")) as pool:
-        sys.exit(any(list(pool.map(faults, sys.argv[1:] or ALL_DEVICES))))
+        sys.exit(any(list(pool.map(faults, sys.argv[1:] or DEVICES))))

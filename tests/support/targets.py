@@ -17,7 +17,8 @@ from convweld.runtime.device import Device
 from convweld.runtime.precompile import planning_for
 
 MIB = 1024 * 1024
-ALL_DEVICES = {
+# Each test compiles for one or two of them. `make targets` takes them all.
+DEVICES = {
     device.arch: device
     for device in (
         Device("cuda", "A100", "sm_80", 0, processors=108, shared_bytes=163 * 1024, l2_bytes=40 * MIB),
@@ -30,8 +31,6 @@ ALL_DEVICES = {
         Device("hip", "MI300X", "gfx942", 0, processors=304, warp_size=64, l2_bytes=4 * MIB),
     )
 }
-# Those that the tests compile for: the least shared memory, Hopper, and AMD. `make targets` takes them all.
-DEVICES = {arch: ALL_DEVICES[arch] for arch in ("sm_86", "sm_90", "gfx942")}
 ROOT = Path(__file__).parents[2]
 
 
@@ -74,7 +73,7 @@ def excesses(compiled, launch, device):
 
 
 def main(workload, arch, folder=None):
-    device = ALL_DEVICES[arch]
+    device = DEVICES[arch]
     module, function = workload.split(":")
     with planning_for(device) as listing:
         getattr(importlib.import_module(module), function)()

@@ -36,7 +36,8 @@ def test_it_runs_in_float32(name, autocast, twice):
     with profile(activities=[ProfilerActivity.CPU], record_shapes=True) as seen:
         found = step(fused, x, autocast, twice)
     names = ("aten::convolution", "aten::convolution_backward")
-    assert {event.input_dtypes[0] for event in seen.events() if event.name in names} == {"float"}
+    events = seen.profiler.kineto_results.events()
+    assert {event.dtypes()[0] for event in events if event.name() in names} == {"float"}
     usual = step(stock, x, autocast, twice)
     for results in zip(found, usual, step(stock.double(), x.double(), False, twice), strict=True):
         assert_conforms(*results, dtype=torch.float16)

@@ -1,11 +1,11 @@
-"""Every depthwise kernel compiles for each supported GPU, within its limits."""
+"""Every depthwise kernel compiles for NVIDIA and AMD, within their limits."""
 
 import pytest
 import torch
 
 from convweld.runtime import context
 from tests.ops.depthwise.support import evaluate, ours, unit_passes
-from tests.support.targets import DEVICES, assert_compiles
+from tests.support.targets import assert_compiles
 
 
 def empty(*shape, dtype=torch.bfloat16):
@@ -25,7 +25,7 @@ def workload():
         evaluate(ours, (x, weight), empty(70001, 6, 40000), padding=1)
 
 
-@pytest.mark.parametrize("arch", DEVICES)
+@pytest.mark.parametrize("arch", ["sm_90", "gfx942"])
 def test_compiles(arch):
     names = "sliding sliding_weight_gradient banded banded_weight_gradient bands planes general general_weight_gradient"
     assert assert_compiles(workload, arch) == {f"depthwise_{name}" for name in [*names.split(), "add_parts"]}

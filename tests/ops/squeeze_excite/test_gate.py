@@ -12,7 +12,7 @@ from torchvision.ops import SqueezeExcitation
 import convweld as cw
 from convweld.runtime.execute import RUNS_BEFORE_REPLAY
 from tests.support.checks import DEVICE, FLOATS, assert_repeats, ran
-from tests.support.targets import DEVICES, assert_compiles
+from tests.support.targets import assert_compiles
 from tests.support.training import assert_step_conforms, feature_map, randomized, repeatable_step, step
 
 BOTH_WAYS = {("triton", "gate_apply"), ("triton", "gate_input_gradient")}
@@ -121,7 +121,7 @@ def workload():
         cw.fuse(gated(GATES["torchvision"]()).to("meta", torch.bfloat16))(x.requires_grad_()).sum().backward()
 
 
-@pytest.mark.parametrize("arch", DEVICES)
+@pytest.mark.parametrize("arch", ["sm_90"])
 def test_kernels_compile_within_the_targets_limits(arch):
     assert assert_compiles(workload, arch) >= {
         "gate_sums", "gate_merge", "gate_layer", "gate_apply", "gate_layer_gradients", "gate_norm_sums",
