@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import cached_property
+from itertools import compress
 from typing import Any
 
 import torch
@@ -39,6 +40,11 @@ class Region:
     def _pieces(self) -> list["Region"]:
         return [Region(piece) for piece in cuts.finest(self.graph)]
 
+    @cached_property
+    def _is_eps(self) -> list[bool]:
+        """For each scalar. A momentum is zero in every frozen norm, and needs no check."""
+        return [any(role == "eps" for _, role in self.graph.readers[value]) for value in self.graph.scalars]
+
     def modes(self, device_type: str) -> Modes:
         ranks = tuple(map(count_ranks, self.graph.groups))
         return Modes(autocast_dtype(device_type), tf32_allowed(), state.context.backend, ranks)
@@ -63,7 +69,7 @@ class Region:
             return self._by_reference(
                 inputs, scalars, "a tensor subclass or a function transform needs standard operators"
             )
-        if scalars and min(scalars) <= 0:
+        if min(compress(scalars, self._is_eps), default=1) <= 0:
             checks.eps(self.graph, scalars)
         prepared = self.prepared(inputs)
         if isinstance(prepared, Refusal):
