@@ -36,6 +36,14 @@ def stock(problem, x, weight, dy, onto, dtype):
     return y, dx if onto is None else dx + onto.to(dtype), dw.to(torch.promote_types(dtype, torch.float32))
 
 
+def assert_moments_of(y, moments):
+    counts, means, m2s = moments.double().unbind(1)
+    mean = (counts * means).sum(0) / counts.sum(0)
+    variance = (m2s + counts * (means - mean).square()).sum(0) / counts.sum(0)
+    exact_variance, exact_mean = torch.var_mean(y.double(), (0, 2, 3), correction=0)
+    torch.testing.assert_close((mean, variance), (exact_mean, exact_variance), rtol=1e-5, atol=1e-5)
+
+
 def check(problem, backend="triton", served_by=None, repeats=False):
     x, dy = (feature_map(*shape, dtype=problem.dtype) for shape in (problem.input, problem.output))
     weight = torch.randn(problem.weight, device=DEVICE) * 0.2 + 0.01
@@ -56,10 +64,6 @@ def check(problem, backend="triton", served_by=None, repeats=False):
     for name, *results in zip(("y", "dx", "dw"), found, expected, exact, strict=False):
         assert_conforms(*results, name, problem.dtype)
     if passes.forward.call.backend == "triton":
-        counts, means, m2s = found[3].double().unbind(1)
-        mean = (counts * means).sum(0) / counts.sum(0)
-        variance = (m2s + counts * (means - mean).square()).sum(0) / counts.sum(0)
-        exact_variance, exact_mean = torch.var_mean(found[0].double(), (0, 2, 3), correction=0)
-        torch.testing.assert_close((mean, variance), (exact_mean, exact_variance), rtol=1e-5, atol=1e-5)
+        assert_moments_of(found[0], found[3])
     if repeats:
         assert_repeats(run)

@@ -5,8 +5,8 @@ import torch
 from torch import nn
 from torchvision.models.resnet import Bottleneck
 
-from tests.ops.conv.support import check, problem_of
-from tests.support.checks import DEVICE, ran
+from tests.ops.conv.support import assert_moments_of, check, problem_of, stock
+from tests.support.checks import DEVICE, assert_conforms, ran
 from tests.support.passes import plan_passes
 from tests.support.targets import DEVICES, assert_compiles
 from tests.support.training import assert_step_conforms, feature_map, randomized
@@ -49,6 +49,33 @@ def test_shapes(shape, stride):
 @pytest.mark.parametrize("padding", [((0, 0), (0, 0)), ((0, 1), (1, 2)), ((3, 3), (4, 4))])
 def test_paddings(padding, stride):
     check_ours(grouped((2, 16, 6, 5), 8, stride, padding, torch.float16))
+
+
+@on_hopper
+@pytest.mark.parametrize("stride", [1, 2])
+@pytest.mark.parametrize(
+    ("shape", "group", "bad"),
+    [((2, 40, 3, 4), 4, torch.inf), ((1, 24, 4, 3), 3, torch.nan), ((1, 32, 3, 3), 8, -torch.inf)]
+    + [pytest.param((32, 128, 56, 56), 4, torch.inf, marks=pytest.mark.gpu)],
+)
+def test_an_infinity_or_nan_stays_in_its_group(shape, group, bad, stride):
+    problem = grouped(shape, group, stride)
+    x, dy = (feature_map(*size, dtype=HALF) for size in (problem.input, problem.output))
+    weight = torch.randn(problem.weight, device=DEVICE) * 0.2
+    expected, exact = (stock(problem, x, weight, dy, None, dtype) for dtype in (HALF, torch.float64))
+    channels = torch.tensor([13, shape[1] - 1], device=DEVICE)
+    x[0, channels, 1, 1] = dy[-1, channels, -1, -1] = bad
+    clean = ~torch.isin(torch.arange(shape[1], device=DEVICE) // group, channels // group)
+
+    passes = plan_passes(problem, "triton")
+    packed_x, packed_weight = passes.prepare(x, weight)
+    y, moments = passes.forward.run(packed_x, packed_weight)
+    found = y, passes.data_gradient.run(dy, packed_weight, None), passes.weight_gradient.run(packed_x, dy)
+    assert passes.forward.call.kernel == "grouped_sliding"
+    for name, axis, *results in zip(("y", "dx", "dw"), (1, 1, 0), found, expected, exact, strict=True):
+        assert_conforms(*(result.movedim(axis, 0)[clean] for result in results), name, HALF)
+        assert not results[0].movedim(axis, 0)[channels].flatten(1).isfinite().all(1).any()
+    assert_moments_of(y[:, clean], moments[..., clean])
 
 
 @pytest.mark.parametrize(

@@ -2,13 +2,14 @@
 
 A group alone is too narrow for the tensor cores. So a program takes a bundle of whole groups, BUNDLE channels in
 BLOCK lanes, and treats it as a dense convolution whose weights are zero between groups. Programs of neighbouring
-bundles run side by side, and share the maps' cache lines.
+bundles run side by side, and share the maps' cache lines. `apart` keeps an infinity or NaN inside its group.
 """
 
 import triton
 import triton.language as tl
 
 from convweld.ops.common.kernels import aligned, dot, in_image, locate, narrow_in_pairs, pitch_of, store_moments
+from convweld.ops.conv.grouped.apart import add_tap, is_spoiled, witness
 from convweld.runtime.launcher import kernel
 
 
@@ -70,6 +71,26 @@ def _add_line(
     return totals
 
 
+@triton.jit
+def _add_moments(means: tl.tensor, m2s: tl.tensor, y: tl.tensor, earlier: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Welford's rule down each column, for a line of y as it is stored."""
+    gap, share = y.to(tl.float32) - means, 1.0 / (earlier + 1)
+    return means + gap * share, m2s + gap * (1.0 - share) * gap
+
+
+@triton.jit
+def _store_strip_moments(means: tl.tensor, m2s: tl.tensor, strip: tl.tuple) -> None:
+    moments_ptr, part, first, count, channels, places, lines = strip
+    columns, lines = tl.minimum(places, means.shape[0]).to(tl.float32), lines.to(tl.float32)
+    mean = tl.sum(means, 0, keep_dims=True) / columns
+    gap = tl.where(tl.arange(0, means.shape[0])[:, None] < places, means - mean, 0.0)
+    m2 = tl.sum(m2s + lines * gap * gap, 0, keep_dims=True)
+    lane = tl.arange(0, means.shape[1])[None, :]
+    store_moments(
+        moments_ptr, part, tl.where(lane < count, first + lane, channels), channels, columns * lines, mean, m2
+    )
+
+
 @kernel
 def grouped_sliding(
     x_ptr: tl.tensor,
@@ -122,17 +143,31 @@ def grouped_sliding(
             totals = _add_line(totals, source, line * STRIDE - top + down, weights, down, STRIDE, FORWARD)
         y, unfinished = narrow_in_pairs(totals[0], y_ptr.dtype.element_ty), totals[1:]
         tl.store(out_ptr + (line * out_width).to(tl.int64) * pitch, y, mask=live)
-        if moments_ptr is not None:  # of y as stored, by Welford's rule down each column
-            gap, share = y.to(tl.float32) - means, 1.0 / (line - begin + 1)
-            means += gap * share
-            m2s += gap * (1.0 - share) * gap
+        if moments_ptr is not None:
+            means, m2s = _add_moments(means, m2s, y, line - begin)
+        else:
+            means = witness(means, totals[0])
     if moments_ptr is not None:
-        columns, lines = tl.minimum(places - first_place, BLOCK_PLACES).to(tl.float32), (end - begin).to(tl.float32)
-        mean = tl.sum(means, 0, keep_dims=True) / columns
-        gap = tl.where(place < places, means - mean, 0.0)
-        m2 = tl.sum(m2s + lines * gap * gap, 0, keep_dims=True)
-        channel = tl.where(lane < count, first + lane, channels)
-        store_moments(moments_ptr, part, channel, channels, columns * lines, mean, m2)
+        strip = (moments_ptr, part, first, count, channels, places - first_place, end - begin)
+        _store_strip_moments(means, m2s, strip)
+
+    if BUNDLE > GROUP and is_spoiled(means):
+        tl.debug_barrier()  # another thread may have stored what this one replaces
+        corner_ptr = x_ptr + (sample * height * width + corner).to(tl.int64) * channels + first
+        own_means, own_m2s = zeros, zeros
+        for line in range(begin, end):
+            total = zeros
+            for tap in range(9):
+                x_line, across = line * STRIDE - top + tap // 3, tap % 3
+                at = corner_ptr + (x_line * width + across).to(tl.int64) * channels
+                inside = (place < places) & in_image(x_line, corner + across, height, width)
+                turned = tap if FORWARD else 8 - tap
+                total = add_tap(total, at, inside, w_ptr + first * (9 * GROUP), turned, count, FORWARD, GROUP)
+            own = narrow_in_pairs(total, y_ptr.dtype.element_ty)
+            tl.store(out_ptr + (line * out_width).to(tl.int64) * pitch, own, mask=live)
+            own_means, own_m2s = _add_moments(own_means, own_m2s, own, line - begin)
+        if moments_ptr is not None:
+            _store_strip_moments(own_means, own_m2s, strip)
 
 
 @kernel
@@ -164,9 +199,12 @@ def grouped_strided_data_gradient(
     part, first, count = _bundle(channels, BUNDLE)
     lane = tl.arange(0, BLOCK)[None, :]
     weights = _weights(w_ptr, first, count, False, GROUP, BLOCK)
+    lines, places, pitch = tl.cdiv(height + top, 2), tl.cdiv(width + left, 2), pitch_of(channels, OUT_PITCH)
+    zeros = tl.zeros((BLOCK_CELLS, BLOCK), tl.float32)
+    seen = zeros
     for start in tl.range(part * BLOCK_CELLS, cells, parts * BLOCK_CELLS, num_stages=STAGES):
         cell = start + tl.arange(0, BLOCK_CELLS)[:, None]
-        sample, line, place = locate(cell, tl.cdiv(height + top, 2), tl.cdiv(width + left, 2), by_height, by_width)
+        sample, line, place = locate(cell, lines, places, by_height, by_width)
         live = (cell < cells) & (lane < count)
         near: tl.tuple = ()
         for up in tl.static_range(2):
@@ -176,14 +214,35 @@ def grouped_strided_data_gradient(
                 near += (tl.load(dy_ptr + pixel.to(tl.int64) * channels + (first + lane), mask=inside, other=0.0),)
         for row in tl.static_range(2):
             for column in tl.static_range(2):
-                total = tl.zeros((BLOCK_CELLS, BLOCK), tl.float32)
+                total = zeros
                 for down in tl.static_range(row, 3, 2):
                     for across in tl.static_range(column, 3, 2):
                         total = dot(near[down // 2 * 2 + across // 2], weights[down * 3 + across], total, False)
                 x_line, x_place = 2 * line + row - top, 2 * place + column - left
                 x_pixel = ((sample * height + x_line) * width + x_place).to(tl.int64)
-                at = dx_ptr + x_pixel * pitch_of(channels, OUT_PITCH) + (first + lane)
+                at = dx_ptr + x_pixel * pitch + (first + lane)
                 inside = live & in_image(x_line, x_place, height, width)
+                tl.store(at, narrow_in_pairs(total, dx_ptr.dtype.element_ty), mask=inside)
+                if row + column == 0:  # this pixel reads all four of dy
+                    seen = witness(seen, total)
+
+    if BUNDLE > GROUP and is_spoiled(seen):
+        tl.debug_barrier()  # another thread may have stored what this one replaces
+        for start in range(part * BLOCK_CELLS, cells, parts * BLOCK_CELLS):
+            cell = start + tl.arange(0, BLOCK_CELLS)[:, None]
+            sample, line, place = locate(cell, lines, places, by_height, by_width)
+            for corner in range(4):
+                total = zeros
+                for down in range(corner // 2, 3, 2):
+                    for across in range(corner % 2, 3, 2):
+                        y_line, y_place = line - down // 2, place - across // 2
+                        pixel = ((sample * out_height + y_line) * out_width + y_place).to(tl.int64)
+                        reached = (cell < cells) & in_image(y_line, y_place, out_height, out_width)
+                        from_ptr, own_ptr = dy_ptr + pixel * channels + first, w_ptr + first * (9 * GROUP)
+                        total = add_tap(total, from_ptr, reached, own_ptr, down * 3 + across, count, False, GROUP)
+                x_line, x_place = 2 * line + corner // 2 - top, 2 * place + corner % 2 - left
+                at = dx_ptr + ((sample * height + x_line) * width + x_place).to(tl.int64) * pitch + (first + lane)
+                inside = (cell < cells) & (lane < count) & in_image(x_line, x_place, height, width)
                 tl.store(at, narrow_in_pairs(total, dx_ptr.dtype.element_ty), mask=inside)
 
 
