@@ -141,7 +141,7 @@ def test_with_no_c_compiler_training_goes_on_and_one_warning_names_it(tmp_path):
     command = [sys.executable, "-c", WITHOUT_A_COMPILER]
     done = subprocess.run(command, env=os.environ | slim, capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stderr
-    assert done.stderr.count("convweld falls back") == 1 and "no-such-compiler" in done.stderr
+    assert done.stderr.count("Warning: convweld falls back") == 1 and "no-such-compiler" in done.stderr
     assert "unavailable: a kernel cannot be built" in done.stdout
 
 

@@ -78,6 +78,8 @@ def layers(kernel, dtype):
 
 def step(model, x, gradient=None):
     model.zero_grad()
+    if model[1].training:  # on a CPU, stock keeps an earlier example's infinity even at a momentum of 1
+        model[1].reset_running_stats()
     x = x.detach().requires_grad_()
     with torch.autocast(DEVICE, x.dtype, enabled=x.dtype.itemsize == 2):
         out = model(x)
@@ -126,6 +128,10 @@ def test_any_offset_scale_outlier_and_constant_channel(kernel, dtype):
     [
         (torch.bfloat16, Data(outlier=500.0)),
         (torch.float16, Data(outlier=500.0, place="top edge")),
+        pytest.param(torch.float16, Data(outlier=500.0, place="left edge"), marks=pytest.mark.gpu),
+        pytest.param(torch.bfloat16, Data(outlier=100.0, place="top edge"), marks=pytest.mark.gpu),
+        pytest.param(torch.float16, Data(offset=10.0), marks=pytest.mark.gpu),
+        pytest.param(torch.float16, Data(offset=300.0), marks=pytest.mark.gpu),
         (torch.float16, Data(scale=0.01, gradient=10.0)),
         (torch.float16, Data(scale=100.0, gradient=0.01)),
     ],

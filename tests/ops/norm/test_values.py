@@ -70,7 +70,17 @@ def test_the_input_gradient(run):
 
 
 def test_the_counters_version_moves(run):
-    assert run(col(1, 3))[2].num_batches_tracked._version == nn.BatchNorm2d(1).num_batches_tracked._version + 1
+    fresh = nn.BatchNorm2d(1).to(DEVICE)
+    assert run(col(1, 3))[2].num_batches_tracked._version == fresh.num_batches_tracked._version + 1
+
+
+def test_a_momentum_of_one_replaces_statistics_that_were_not_finite():
+    model = cw.fuse(nn.Sequential(nn.BatchNorm2d(1, momentum=1.0), nn.ReLU()).to(DEVICE))
+    with cw.backend("triton"):
+        model(col(1, torch.inf))
+        assert not model[0].running_var.isfinite()
+        model(col(1, 3))
+    assert (model[0].running_mean.item(), model[0].running_var.item()) == (2, 2)
 
 
 @pytest.mark.parametrize("training", [True, False])

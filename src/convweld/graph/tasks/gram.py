@@ -16,6 +16,10 @@ def _spread(tasks: Builder, node: Node) -> str | None:
     return tasks.value(f"{node.output}.spread", node.settings.spread) if trains else None
 
 
+def _lost(tasks: Builder, node: Node) -> str | None:
+    return _spread(tasks, node) and tasks.value(f"{node.output}.lost", node.settings.lost)
+
+
 def _statistics(tasks: Builder, node: Node) -> Node:
     return tasks.graph.readers[node.output][0][0]
 
@@ -24,7 +28,8 @@ def moments(tasks: Forward, node: Node) -> None:
     reads = conv.prepare(tasks, node)._asdict() | {"eps": _statistics(tasks, node).inputs["eps"]}
     if spread := _spread(tasks, node):
         tasks.moments[node.output] = f"{node.output}.moments"
-        tasks.task(node, OP, "moments", node.settings, reads, {"moments": tasks.moments[node.output], "spread": spread})
+        writes = {"moments": tasks.moments[node.output], "spread": spread, "lost": _lost(tasks, node)}
+        tasks.task(node, OP, "moments", node.settings, reads, writes)
 
 
 def forward(tasks: Forward, node: Node) -> None:
@@ -71,7 +76,7 @@ def backward(tasks: Backward, node: Node) -> None:
     reads["statistics"] = statistics.output
     between = {"matrix": f"{node.output}.matrix", "terms": spread and f"{node.output}.terms"}
     writes = {**between, "dw": dw, **norm.parameter_gradients(tasks, statistics)}
-    tasks.task(node, OP, "weight_gradient", problem, reads, writes, Shown(CONV))
+    tasks.task(node, OP, "weight_gradient", problem, reads | {"lost": _lost(tasks, node)}, writes, Shown(CONV))
     if problem.norm.tail.after.name == "none":  # else the task that applied the mask has shown it
         norm.show(tasks, "fold_weight_gradient", statistics)
     tasks.give(node, node.inputs["weight"], dw)

@@ -7,13 +7,11 @@ from convweld.ops.conv import configs as conv_configs
 from convweld.ops.conv import launch as conv_launch
 from convweld.ops.gram import configs
 from convweld.ops.gram.kernels import backward, direct, forward
-from convweld.ops.gram.problem import GramProblem
+from convweld.ops.gram.problem import BLOCK, GramProblem
 from convweld.ops.norm.launch import PARAMETER_GRADIENTS
 from convweld.runtime.launcher import Launch
 from convweld.runtime.memory import Form, map_form, table_form
 from convweld.runtime.steps import Length, Plan, Step
-
-_BLOCK = 32  # filters, and channels, in a tile of the small products
 
 
 def _sizes(problem: GramProblem) -> dict[str, int]:
@@ -29,7 +27,7 @@ def _has_units(problem: GramProblem) -> bool:
 
 
 def moments(problem: GramProblem) -> Plan:
-    """The moments of the y that is never stored, and the spread that backward needs."""
+    """The moments of the y that is never stored, and what backward needs of them."""
     device, rows, channels, filters = problem.device, problem.norm.rows, problem.channels, problem.filters
     tile = configs.gram_tile(problem)
     tiles = ceil_div(channels, tile.rows) ** 2
@@ -40,8 +38,8 @@ def moments(problem: GramProblem) -> Plan:
         **conv_launch.options(problem.conv, tile),
     )  # fmt: skip
     total = conv_launch.sum_of_parts(device, parts, (channels + 1, channels, 1, 1), (channels, 1, 0, 0))
-    grid = (ceil_div(filters, _BLOCK), ceil_div(channels, _BLOCK))
-    small = {**_sizes(problem), "ALIGN": alignment(channels), "BLOCK": _BLOCK, "num_warps": device.warps(128)}
+    grid = (ceil_div(filters, BLOCK), ceil_div(channels, BLOCK))
+    small = {**_sizes(problem), "ALIGN": alignment(channels), "BLOCK": BLOCK, "num_warps": device.warps(128)}
     project = Launch(forward.fold_moments, device, grid, **small, PRECISION="tf32x3" if device.capability else "ieee")
     shares = min(ceil_div(2 * device.processors, grid[0]), ceil_div(rows, 64))
     again = Launch(
@@ -55,7 +53,7 @@ def moments(problem: GramProblem) -> Plan:
         "moments": table_form(grid[1], 3, filters),
         "spread": problem.spread,
         "least": table_form(filters),
-        "lost": table_form(grid[0], dtype=torch.int32),
+        "lost": problem.lost,
         "products": table_form(shares, filters, channels),
     }
     writes = ("moments", "spread")
@@ -66,7 +64,7 @@ def moments(problem: GramProblem) -> Plan:
         Step(again, ("x", "w", *writes, "least", "lost", "products", "eps")),
         Step(mend, ("lost", "products", "w", *writes)),
     )
-    return Plan("fold_moments", ("x", "w", "eps"), writes, buffers, steps)
+    return Plan("fold_moments", ("x", "w", "eps"), (*writes, "lost"), buffers, steps)
 
 
 def weight_gradient(problem: GramProblem) -> Plan:
@@ -85,12 +83,19 @@ def weight_gradient(problem: GramProblem) -> Plan:
         "matrix": table_form(filters + 2 * channels, channels, dtype=problem.dtype),
         "dw": Form(conv.weight, conv.weight_strides, conv.weight_dtype),
     }
+    steps = [products]
     if problem.norm.settings.batch_statistics:
         buffers["terms"] = table_form(2 * filters + channels)
+        again = Launch(
+            direct.fold_direct_gradient, problem.device, (ceil_div(filters, BLOCK), parts), **_sizes(problem),
+            ALIGN=alignment(channels, filters), BLOCK=BLOCK, BLOCK_ROWS=64, BLOCK_CHANNELS=whole_row,
+            num_warps=problem.device.warps(128),
+        )  # fmt: skip
+        steps.append(Step(again, ("x", "dy", "lost", "parts")))
     reads, writes = ("w", "statistics", "spread"), ("matrix", "terms", "dw", *PARAMETER_GRADIENTS)
     finished = (None, *writes[1:]) if _has_units(problem) else writes  # the data gradient then fills the matrix
-    steps = (products, Step(finish, ("parts", "sums", *reads, *finished, Length("parts"))))
-    return Plan("fold_weight_gradient", ("x", "dy", *reads), writes, buffers, steps)
+    steps.append(Step(finish, ("parts", "sums", *reads, *finished, Length("parts"))))
+    return Plan("fold_weight_gradient", ("x", "dy", *reads, "lost"), writes, buffers, tuple(steps))
 
 
 def data_gradient(problem: GramProblem) -> Plan:

@@ -1,12 +1,14 @@
-"""The moments once more, from Y itself, for each tile of filters in which X's covariance has lost a variance.
+"""Slower and more exact sums, for each tile of filters in which X's covariance has lost a variance.
 
-The host never learns which tiles those are, so it waits for nothing. On ordinary data both kernels return at once.
+Forward takes the moments once more, from Y itself. Backward takes gᵀX once more, since the weight's gradient cancels as
+the variance did. The host never learns which tiles those are, so it waits for nothing. On ordinary data all three
+kernels return at once.
 """
 
 import triton.language as tl
 
 from convweld.ops.common.kernels import aligned, dot, in_halves
-from convweld.ops.gram.kernels.forward import load_rows, store_spread
+from convweld.ops.gram.kernels.forward import add_rounded, load_rows, store_spread
 from convweld.runtime.launcher import kernel
 
 
@@ -50,7 +52,7 @@ def fold_direct_products(
             x = load_rows(x_ptr, row, rows, channel, channels)
             y = dot(w, tl.trans(x), tl.zeros_like(gaps), False)
             upper, lower = in_halves(tl.where((row < rows)[None, :], y - mean[:, None], 0.0), x.dtype)
-            total = dot(upper, x, dot(lower, x, total, False), False)
+            total = add_rounded(total, dot(upper, x, dot(lower, x, tl.zeros_like(total), False), False))
             gaps += upper.to(tl.float32) + lower.to(tl.float32)
         x_mean = tl.load(spread_ptr + filters * channels + channel, mask=channel < channels, other=0.0)
         at = products_ptr + (part * filters + filter[:, None]) * channels + channel[None, :]
@@ -82,3 +84,32 @@ def fold_direct_moments(
         for part in range(parts):
             spread += load_rows(products_ptr + part * filters * channels, filter, filters, column, channels)
         store_spread(spread, mean, (w_ptr, moments_ptr, spread_ptr), filter, column, (rows, channels, filters))
+
+
+@kernel
+def fold_direct_gradient(
+    x_ptr: tl.tensor,
+    g_ptr: tl.tensor,
+    lost_ptr: tl.tensor,
+    parts_ptr: tl.tensor,
+    rows: tl.int32,
+    channels: tl.int32,
+    filters: tl.int32,
+    ALIGN: tl.constexpr,
+    BLOCK: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr,
+    BLOCK_CHANNELS: tl.constexpr,
+) -> None:
+    # Reads X and this tile's channels of g once, and writes over its float32 [parts, K, C] of gᵀX. The convolution's
+    # kernel, which made those, has no registers to spare for `add_rounded`.
+    if tl.load(lost_ptr + tl.program_id(0)) != 0:
+        channels, filters = aligned(channels, ALIGN), aligned(filters, ALIGN)
+        filter, part = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK), tl.program_id(1)
+        channel = tl.arange(0, BLOCK_CHANNELS)
+        total = tl.zeros((BLOCK, BLOCK_CHANNELS), tl.float32)
+        for start in tl.range(part * BLOCK_ROWS, rows, tl.num_programs(1) * BLOCK_ROWS, num_stages=1):
+            row = start + tl.arange(0, BLOCK_ROWS)
+            g, x = load_rows(g_ptr, row, rows, filter, filters), load_rows(x_ptr, row, rows, channel, channels)
+            total = add_rounded(total, dot(tl.trans(g), x, tl.zeros_like(total), False))
+        at = parts_ptr + (part * filters + filter[:, None]) * channels + channel[None, :]
+        tl.store(at, total, mask=(filter < filters)[:, None] & (channel < channels)[None, :])

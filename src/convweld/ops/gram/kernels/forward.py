@@ -23,6 +23,14 @@ def load_rows(x_ptr: tl.tensor, row: tl.tensor, rows: tl.tensor, channel: tl.ten
     return tl.load(x_ptr + row[:, None].to(tl.int64) * channels + channel[None, :], mask=inside, other=0.0)
 
 
+@triton.jit
+def add_rounded(total: tl.tensor, product: tl.tensor) -> tl.tensor:
+    """Tensor cores cut off each term at the precision of the sum that it joins. After an outlier, that would shrink all
+    the ordinary terms. So a step's product starts from zero, and is added here. Triton would merge a plain `+` into it.
+    """
+    return tl.fma(product, 1.0, total)
+
+
 @kernel
 def fold_gram(
     x_ptr: tl.tensor,
@@ -47,8 +55,9 @@ def fold_gram(
     for start in range(tl.program_id(1) * BLOCK_ROWS, rows, tl.num_programs(1) * BLOCK_ROWS):
         row = start + tl.arange(0, BLOCK_ROWS)
         transposed = tl.trans(load_rows(x_ptr, row, rows, left, channels))
-        total = dot(transposed, load_rows(x_ptr, row, rows, right, channels), total, False)
+        product = dot(transposed, load_rows(x_ptr, row, rows, right, channels), tl.zeros_like(total), False)
         sums = dot(transposed, ones, sums, False)
+        total = add_rounded(total, product)
     part_ptr = parts_ptr + tl.program_id(1) * (channels + 1) * channels
     inside = (left < channels)[:, None] & (right < channels)[None, :]
     tl.store(part_ptr + left[:, None] * channels + right[None, :], total, mask=inside)

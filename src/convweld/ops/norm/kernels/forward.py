@@ -70,7 +70,8 @@ def _load_or(vector_ptr: tl.tensor, channel: tl.tensor, inside: tl.tensor, DEFAU
 def _advance(
     running_ptr: tl.tensor, channel: tl.tensor, inside: tl.tensor, new: tl.tensor, momentum: tl.tensor
 ) -> None:
-    old = _load_or(running_ptr, channel, inside, 0.0)
+    # As in cuDNN, a momentum of 1 replaces even an infinity or NaN.
+    old = tl.where(momentum == 1.0, 0.0, _load_or(running_ptr, channel, inside, 0.0))
     advanced = narrow((1.0 - momentum) * old + momentum * new, running_ptr.dtype.element_ty)
     tl.store(running_ptr + channel, advanced, mask=inside)
 
