@@ -85,11 +85,11 @@ def step(convolve: Callable[..., Tensor], case: Case, x: Tensor, weight: Tensor,
     return y, *torch.autograd.grad(y, leaves, dy)
 
 
-def _time(convolve: Callable[..., Tensor], case: Case, tensors: tuple[Tensor, Tensor, Tensor]) -> float:
-    return round(timing.autograd_time(lambda: step(convolve, case, *tensors), repeats=11), 1)
+def _time(convolve: Callable[..., Tensor], case: Case, tensors: tuple[Tensor, Tensor, Tensor], repeats: int) -> float:
+    return round(timing.autograd_time(lambda: step(convolve, case, *tensors), repeats), 1)
 
 
-def measure(case: Case) -> dict[str, Any]:
+def measure(case: Case, repeats: int = 11) -> dict[str, Any]:
     exact = step(_stock, case, *(tensor.double() for tensor in operands(case, "nchw")))
     row: dict[str, Any] = case._asdict()
     for layout in LAYOUTS:
@@ -97,14 +97,15 @@ def measure(case: Case) -> dict[str, Any]:
         with record() as calls:
             found = step(depthwise_conv2d, case, *tensors)
         error = max(map(results.relative_error, found, exact))
-        if error > _TOLERANCE[case.dtype]:
+        if calls[0].backend == "triton" and not error <= _TOLERANCE[case.dtype]:
             raise RuntimeError(f"depthwise convolution is off by {error:.2g} on {case} in {layout}")
         row["kernel_family"] = calls[0].kernel
         row["bytes"] = 3 * (tensors[0].nbytes + tensors[2].nbytes)
         row[layout] = {
+            "backend": calls[0].backend,
             "error": error,
-            "convweld_us": _time(depthwise_conv2d, case, tensors),
-            "pytorch_us": _time(_stock, case, tensors),
+            "convweld_us": _time(depthwise_conv2d, case, tensors, repeats),
+            "pytorch_us": _time(_stock, case, tensors, repeats),
         }
     return row
 

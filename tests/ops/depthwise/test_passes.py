@@ -14,7 +14,7 @@ from convweld.runtime import context
 from convweld.runtime.device import describe
 from convweld.runtime.precompile import planning_for
 from convweld.runtime.registry import registry
-from tests.ops.depthwise.support import evaluate, merged, operands, ours, stock, unit_passes
+from tests.ops.depthwise.support import LAYOUTS, evaluate, merged, operands, ours, stock, unit_passes
 from tests.support.checks import DEVICE, assert_conforms, backends
 from tests.support.passes import plan_passes
 from tests.support.targets import DEVICES
@@ -147,6 +147,27 @@ def test_without_the_vendor_other_dtypes_keep_out_of_cudnn_both_ways(axes, disab
         calls = chosen("sm_90", axes, dtype=torch.float64)
     assert backends(calls, "depthwise") == {"reference" if disabled else "vendor"}
     assert seen == [not disabled] * 3 and torch.backends.cudnn.enabled
+
+
+@pytest.mark.parametrize(
+    ("shape", "taps", "dtype", "layout", "backend"),
+    [
+        ((4, 960, 32, 32), 5, torch.float16, "nchw", "vendor"),
+        ((256, 192, 10, 10), 5, torch.float16, "nchw", "vendor"),
+        ((256, 192, 20, 20), 3, torch.float16, "nchw", "vendor"),
+        ((256, 192, 20, 20), 5, torch.float16, "nchw", "triton"),
+        ((32, 960, 32, 32), 5, torch.float16, "nchw", "triton"),
+        ((4, 16, 32, 32), 5, torch.float16, "nchw", "triton"),
+        ((4, 960, 32, 32), 7, torch.float16, "nchw", "triton"),
+        ((4, 960, 32, 32), 5, torch.bfloat16, "nchw", "triton"),
+        ((4, 960, 32, 32), 5, torch.float16, "channels_last", "triton"),
+    ],
+)
+def test_small_float16_maps_in_nchw_go_to_the_vendor(shape, taps, dtype, layout, backend):
+    with planning_for(DEVICES["sm_90"]), context.record() as calls:
+        x = torch.empty(shape, dtype=dtype, device="meta", memory_format=LAYOUTS[layout])
+        evaluate(ours, (x, x.new_empty(shape[1], 1, taps, taps)), x, padding=taps // 2)
+    assert len(calls) == 3 and backends(calls, "depthwise") == {backend}
 
 
 def test_the_automatic_choice_here():

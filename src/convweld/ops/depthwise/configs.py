@@ -4,6 +4,8 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import torch
+
 from convweld.ops.common.sizes import alignment, ceil_div, fitting_block, power_of_two
 from convweld.ops.depthwise.problem import Axis, DepthwiseProblem, Filtering
 from convweld.runtime.device import Device
@@ -29,6 +31,23 @@ def family(problem: DepthwiseProblem) -> str:
 
 def _slides(axis: Axis) -> bool:
     return axis.down <= 2 and 1 in (axis.down, axis.dilation) and axis.taps <= 32
+
+
+# By a float16 NCHW filter's taps: the widest image on which cuDNN is faster at any batch size. Measured on Hopper.
+_VENDORS_WIDEST = {(3, 3): 20, (5, 5): 10}
+_FEWEST_PIXELS = 20_000  # in NCHW a program keeps to one channel, and fewer pixels there leave its lanes idle
+
+
+def vendor_advantages(problem: DepthwiseProblem) -> list[str]:
+    if problem.device.kind == "hip":
+        return ["the Triton depthwise kernels have not been measured on ROCm"]
+    (batch, channels, height, width), widest = problem.input, _VENDORS_WIDEST.get(problem.weight[2:])
+    # Only these reach cuDNN's kernels for NCHW. PyTorch runs the others on its own, which are slower than ours.
+    plain = problem.stride == problem.dilation == (1, 1) and problem.multiplier == 1 and channels >= 32 and width >= 7
+    if widest is None or not plain or problem.dtype != torch.float16 or problem.channels_last:
+        return []
+    is_small = width <= widest or batch * height * width < _FEWEST_PIXELS
+    return ["the vendor is faster on small float16 maps in NCHW"] if is_small else []
 
 
 def slots(taps: int) -> int:

@@ -25,17 +25,13 @@ OP = "depthwise"
 _STAGES = ("forward", "data_gradient", "weight_gradient", "bias_gradient")
 
 
-def _yields(problem: DepthwiseProblem) -> list[str]:
-    return ["the Triton depthwise kernels have not been measured on ROCm"] if problem.device.kind == "hip" else []
-
-
 def _is_of(family: str, problem: DepthwiseProblem) -> bool:
     return configs.family(problem) == family
 
 
 def _register(family: str, stage: str, **rules: Any) -> None:
     build = Deferred(f"convweld.ops.depthwise.launch.{family}:{stage}")
-    registry.register(Kernel(OP, stage, "triton", family, build, FLOATS, yields=_yields, **rules))
+    registry.register(Kernel(OP, stage, "triton", family, build, FLOATS, yields=configs.vendor_advantages, **rules))
 
 
 for _stage in _STAGES:

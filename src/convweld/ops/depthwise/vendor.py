@@ -83,6 +83,8 @@ def weight_gradient(problem: DepthwiseProblem, native: bool = False) -> Plan:
         x, even = pad_uneven(x, problem.padding)
         w = x.new_empty(problem.weight)
         dw = torch.ops.aten.convolution_backward(dy, x, w, None, *geometry(problem, even), (False, True, False))[1]
+        if (dw.dtype, dw.stride()) == (problem.weight_dtype, problem.weight_strides):
+            return dw
         return dw.new_empty_strided(problem.weight, problem.weight_strides, dtype=problem.weight_dtype).copy_(dw)
 
     return _plan(problem, native, run, ("x", "dy"), ("dw", "db"))
