@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import subprocess
 import sys
 import sysconfig
 from concurrent.futures import ThreadPoolExecutor
@@ -12,6 +13,7 @@ from triton.runtime import build
 
 from convweld.runtime import compiler
 from convweld.runtime.errors import BuildError
+from tests.support.targets import ROOT
 
 # As Triton 3.6 makes one: every signature's module has the same name, and the old kind of initialization.
 SOURCE = """
@@ -82,3 +84,21 @@ def test_an_interrupted_build_is_tried_again():
         compiler.finish(key, interrupted)
     compiler.finish(key, lambda: tries.append(key))
     assert tries
+
+
+A_FIRST_BUILD = """
+import sys, torch
+from convweld.runtime.launcher import Launch
+from tests.runtime.test_launcher import fill
+from tests.support.targets import DEVICES, compile_launch
+
+before, device = set(sys.modules), DEVICES["sm_90"]
+compile_launch(Launch(fill, device, (1,), value=1, BLOCK=32), (torch.empty(32, device="meta"),), device)
+print([name for name in sys.modules.keys() - before if name.startswith("triton")])
+"""
+
+
+def test_a_build_imports_no_part_of_triton_since_threads_could_deadlock_there(tmp_path):
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    environment |= {"TRITON_CACHE_DIR": str(tmp_path), "PYTHONPATH": os.pathsep.join([str(ROOT), *sys.path])}
+    assert subprocess.check_output([sys.executable, "-c", A_FIRST_BUILD], env=environment, text=True).strip() == "[]"

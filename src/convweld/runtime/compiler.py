@@ -10,6 +10,12 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 
 import torch
 import triton
+
+# Triton would import these during its first build. Their modules import each other, so two threads that begin at
+# different ones can deadlock, and Python then fails one of the builds.
+import triton.compiler.code_generator
+import triton.experimental.gluon
+import triton.tools.tensor_descriptor
 from triton.runtime import build
 
 from convweld.runtime.disk import place_triton_cache
