@@ -70,5 +70,5 @@ def test_kernels_compile_within_the_targets_limits(arch):
         "norm_finalize", "norm_apply", "norm_pool", "norm_gradient_sums", "norm_gradient_finalize",
         "norm_input_gradient", "norm_pool_input_gradient", "norm_mask_gradient",
         "fold_gram", "fold_moments", "fold_direct_products", "fold_direct_moments", "fold_weight_gradient",
-        "fold_matrix_in_units", "fold_correction", "fold_data_gradient",
+        "fold_direct_gradient", "fold_matrix_in_units", "fold_correction", "fold_data_gradient",
     }  # fmt: skip
