@@ -23,7 +23,7 @@ _QUICK = tuple(case for case in CASES if (case.kernel, case.dtype) == (5, "float
 
 
 def _measure(case: Case) -> dict[str, Any]:
-    """cuDNN's search takes over a second a shape, so it is on only where it finds kernels that come near ours."""
+    """cuDNN's search takes over a second a shape, so it is on only where it changes a close result."""
     with sides.cudnn(benchmark=case.dtype == "float16" and case.kernel in (3, 5)):
         return depthwise.measure(case, repeats=5)
 
