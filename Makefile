@@ -4,14 +4,18 @@ BIN := .venv/bin
 # pip compiles no bytecode here. Python does, for the few modules that get imported, and has to keep it.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test fuzz targets lint tables
+.PHONY: demo test test-all fuzz targets lint tables
 
 demo: .venv/demo.stamp
 	$(BIN)/python -m convweld demo $(ARGS)
 
 # Every worker loads PyTorch, and on a GPU holds a context of its own.
+PYTEST := $(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal
 test: .venv/dev.stamp
-	$(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal $(ARGS)
+	$(PYTEST) -m "not slow" $(ARGS)
+
+test-all: .venv/dev.stamp
+	$(PYTEST) $(ARGS)
 
 FUZZ_SECONDS ?= 3600
 fuzz: .venv/dev.stamp

@@ -38,6 +38,7 @@ def test_a_damaged_file_gets_one_line(folder, content):
         datasets.fashion_mnist(folder)
 
 
+@pytest.mark.slow
 def test_both_sides_train_from_three_seeds(folder, monkeypatch):
     pytest.importorskip("matplotlib")
     monkeypatch.setattr(convergence, "faults", lambda report: [])  # three steps leave accuracy to chance

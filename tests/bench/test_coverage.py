@@ -6,6 +6,7 @@ from convweld.bench.errors import SetupError
 
 
 @pytest.mark.parametrize(("name", "norms"), [("transformers/resnet", 53), ("fasterrcnn_resnet50_fpn", 53)])
+@pytest.mark.slow
 def test_every_norm_fuses_and_nothing_changes(name, norms):
     if name.startswith("transformers"):
         pytest.importorskip("transformers")

@@ -31,6 +31,7 @@ def small_models_on_the_cpu(monkeypatch):
 pytestmark = pytest.mark.usefixtures("small_models_on_the_cpu")
 
 
+@pytest.mark.slow
 def test_a_new_process_gets_its_own_kernel_folder(tmp_path):
     assert jobs._in_new_process(str(tmp_path), os.getenv, "TRITON_CACHE_DIR") == str(tmp_path)
     assert jobs._in_new_process(str(tmp_path), os.getpid) != os.getpid()
@@ -44,6 +45,7 @@ def test_the_second_process_finds_the_first_ones_kernels(in_this_process):
     assert "|  | First step in a second process, s |" in jobs.table(report)
 
 
+@pytest.mark.slow
 def test_late_compilations_are_counted_and_a_slow_peer_is_stopped(monkeypatch, in_this_process):
     loss, steps = jobs._feature_loss, iter(range(100))
 
@@ -58,6 +60,7 @@ def test_late_compilations_are_counted_and_a_slow_peer_is_stopped(monkeypatch, i
     assert found["Sizes done"] == found["Kernels compiled"] == [9, 0, 0]
 
 
+@pytest.mark.slow
 def test_a_detector_is_timed_only_if_it_is_right(monkeypatch):
     detector = tasks.faster_rcnn
     monkeypatch.setattr(tasks, "faster_rcnn", lambda side: detector(side, box_batch_size_per_image=8))

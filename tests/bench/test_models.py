@@ -44,6 +44,7 @@ def test_weights_that_blow_up_are_a_fault(monkeypatch):
     assert "not finite" in models.faults(run())[-1]
 
 
+@pytest.mark.slow
 def test_when_ours_raises_its_peers_are_skipped_and_the_next_model_runs(monkeypatch):
     broken, fuse = iter([True, False]), sides.fuse
 
@@ -98,6 +99,7 @@ def test_the_table_gives_each_peers_time_over_ours():
     ]
 
 
+@pytest.mark.slow
 def test_a_worker_process_runs_its_step():
     lines = []
     seconds = precompile.run_all([precompile.Job(CASE, "convweld", 0)], lines.append)
@@ -133,6 +135,7 @@ def test_workers_run_side_by_side_within_the_memory():
 
 
 @pytest.mark.parametrize(("mode", "remark"), [("frozen", "frozen norms"), ("inference", "inference")])
+@pytest.mark.slow
 def test_the_other_modes(monkeypatch, mode, remark):
     steps, call = [], Step.__call__
     monkeypatch.setattr(Step, "__call__", lambda step: (steps.append(step), call(step)))
@@ -145,6 +148,7 @@ def test_the_other_modes(monkeypatch, mode, remark):
     assert (steps[-1].model.fc.weight.grad is None) == (mode == "inference")
 
 
+@pytest.mark.slow
 def test_our_side_is_compiled_on_request(monkeypatch):
     compiled = []
     monkeypatch.setattr(torch, "compile", lambda model, **options: compiled.append(model) or model)
@@ -153,6 +157,7 @@ def test_our_side_is_compiled_on_request(monkeypatch):
     assert "ours compiled too" in models.table(report)
 
 
+@pytest.mark.slow
 def test_the_peer_does_not_throw_our_compiled_code_away(monkeypatch):
     """Our side would compile again inside its graph's capture."""
     events = []

@@ -4,6 +4,8 @@ import socket
 import subprocess
 import sys
 
+import pytest
+
 from tests.support.checks import DEVICE
 from tests.support.targets import ROOT
 
@@ -23,6 +25,7 @@ def test_two_ranks():
     assert torchrun("-m", "tests.fusion.ranks").count("passed") == 2 * (4 if DEVICE == "cpu" else 3)
 
 
+@pytest.mark.slow
 def test_the_example_learns():
     losses = [float(loss) for loss in re.findall(r"loss (\S+)", torchrun("examples/distributed.py"))]
     assert len(losses) == 5 and losses[-1] < losses[0]

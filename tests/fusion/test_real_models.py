@@ -38,10 +38,10 @@ def assert_matches_stock(stock, *inputs):
     [
         ("resnet50", 53),
         ("mobilenet_v3_small", 34),
-        ("shufflenet_v2_x0_5", 56),
+        pytest.param("shufflenet_v2_x0_5", 56, marks=pytest.mark.slow),
         ("timm/resnet10t", 14),
-        ("timm/tf_efficientnet_b0", 49),
-        ("timm/regnety_002", 44),
+        pytest.param("timm/tf_efficientnet_b0", 49, marks=pytest.mark.slow),
+        pytest.param("timm/regnety_002", 44, marks=pytest.mark.slow),
         ("timm/convnext_atto", 0),
     ],
 )

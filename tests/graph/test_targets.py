@@ -62,7 +62,7 @@ def test_the_deepest_streamed_tiles_fit():
     assert "pointwise_normalized" in assert_compiles(deepest_streamed, "sm_90")
 
 
-@pytest.mark.parametrize("arch", ["sm_86", "sm_90"])
+@pytest.mark.parametrize("arch", ["sm_86", pytest.param("sm_90", marks=pytest.mark.slow)])
 def test_kernels_compile_within_the_targets_limits(arch):
     streamed = {"pointwise_forward", "pointwise_normalized", "pointwise_data_gradient"} if arch == "sm_90" else set()
     assert assert_compiles(workload, arch) == streamed | {

@@ -168,6 +168,7 @@ def test_a_verdict_for_the_vendor_hides_no_kernel_that_it_did_not_try(tried, hol
 
 
 @pytest.mark.parametrize("path", sorted(tuned.SHIPPED.glob("sm_90-*.json")), ids=lambda path: path.stem)
+@pytest.mark.slow
 def test_the_plans_that_ship_are_found_by_the_layers_that_they_were_tuned_for(monkeypatch, path):
     table = json.loads(path.read_text())
     monkeypatch.setattr(tuned, "triton_release", lambda: table["triton"])

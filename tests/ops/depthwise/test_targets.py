@@ -25,7 +25,7 @@ def workload():
         evaluate(ours, (x, weight), empty(70001, 6, 40000), padding=1)
 
 
-@pytest.mark.parametrize("arch", ["sm_90", "gfx942"])
+@pytest.mark.parametrize("arch", [pytest.param("sm_90", marks=pytest.mark.slow), "gfx942"])
 def test_compiles(arch):
     names = "sliding sliding_weight_gradient banded banded_weight_gradient bands planes general general_weight_gradient"
     assert assert_compiles(workload, arch) == {f"depthwise_{name}" for name in [*names.split(), "add_parts"]}

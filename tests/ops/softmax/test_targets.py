@@ -23,7 +23,7 @@ def workload():
     call("logsumexp", (64, 64, 4096), (0, 2), torch.float16, backward=True)
 
 
-@pytest.mark.parametrize("arch", ["sm_90", "gfx942"])
+@pytest.mark.parametrize("arch", [pytest.param("sm_90", marks=pytest.mark.slow), "gfx942"])
 def test_compiles(arch):
     assert assert_compiles(workload, arch) == {"softmax_rows", "softmax_matrix"}
 

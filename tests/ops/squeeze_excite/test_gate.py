@@ -122,6 +122,7 @@ def workload():
 
 
 @pytest.mark.parametrize("arch", ["sm_90"])
+@pytest.mark.slow
 def test_kernels_compile_within_the_targets_limits(arch):
     assert assert_compiles(workload, arch) >= {
         "gate_sums", "gate_merge", "gate_layer", "gate_apply", "gate_layer_gradients", "gate_norm_sums",

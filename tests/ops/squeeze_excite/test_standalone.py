@@ -63,5 +63,6 @@ def workload():
 
 
 @pytest.mark.parametrize("arch", ["sm_90"])
+@pytest.mark.slow
 def test_kernels_compile_within_the_targets_limits(arch):
     assert assert_compiles(workload, arch) == {"excite_sums", "excite_scale"}
