@@ -13,6 +13,8 @@ if not torch.cuda.is_available():
     importlib.import_module("tests.support.interpreter")
 # With AVX512-FP16, stock PyTorch's float16 depthwise convolution hangs on wide filters, in oneDNN's code generator.
 os.environ.setdefault("ONEDNN_MAX_CPU_ISA", "AVX512_CORE_BF16")
+# Ultralytics stays off the network, installs nothing and prints nothing, whichever test imports it first.
+os.environ.update(YOLO_OFFLINE="true", YOLO_AUTOINSTALL="false", YOLO_VERBOSE="false")
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 

@@ -22,7 +22,7 @@ from torch import nn
 import convweld as cw
 
 assert cw.__file__.startswith(sys.argv[1]), cw.__file__
-assert not {"torchvision", "timm", "sklearn", "typer"} & set(sys.modules)
+assert not {"torchvision", "timm", "sklearn", "typer", "ultralytics"} & set(sys.modules)
 device = "cuda" if torch.cuda.is_available() else "cpu"
 torch.backends.cudnn.allow_tf32 = False
 stock = nn.Sequential(nn.Conv2d(3, 8, 3, bias=False), nn.BatchNorm2d(8), nn.ReLU()).to(device)

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import convweld as cw
-from convweld.bench import results, sides, zoo
+from convweld.bench import models, results, sides, zoo
 from convweld.cli import main
 from convweld.runtime import device, tuned
 
@@ -61,6 +61,11 @@ def test_help(convweld, command, words):
         ("explain fasterrcnn_resnet50_fpn", "unknown model"),
         ("bench --model resnet18 --model zzz", "unknown model 'zzz'"),
         ("explain squeezenet1_1 --size 2", "cannot run squeezenet1_1 on an input of (2, 3, 2, 2)"),
+        ("demo --model fcn_resnet50", "the demo trains classifiers"),
+        ("bench --model resnet18:4", "--model: expected NAME or NAME:BATCHxSIZE"),
+        ("bench --model resnet18:0x64", "--model: expected NAME or NAME:BATCHxSIZE"),
+        ("bench convergence --model fcn_resnet50 --size 8", "need at least 32"),
+        ("bench convergence --model ultralytics/yolo11n-seg", "needs labels other than upright boxes"),
         ("demo --data absent", "absent is not a folder"),
         ("demo --data .", "found 0 in 0"),
         ("bench --peers eager,jax", "--peers: expected"),
@@ -91,12 +96,22 @@ def test_a_mistake_gets_one_line(convweld, tmp_path, line, message):
     [
         ("explain resnet18", "torchvision", "torchvision"),
         ("bench --model timm/resnet18", "timm", "timm"),
+        ("explain smp/unet-resnet18", "segmentation_models_pytorch", "segmentation-models-pytorch"),
         ("demo", "sklearn.datasets", "scikit-learn"),
     ],
 )
 def test_a_missing_extra_is_named(convweld, monkeypatch, line, module, package):
     monkeypatch.setitem(sys.modules, module, None)
     assert f"pip install {package}" in convweld(line, status=1).err
+
+
+def test_a_model_may_have_a_batch_and_size_of_its_own(convweld, monkeypatch):
+    seen = []
+    monkeypatch.setattr(
+        models, "run", lambda command, cases, *_, **__: seen.extend(cases) or results.report("", "", [])
+    )
+    convweld("bench --model resnet18:3x40 --model resnet34 --batch 5 --size 32")
+    assert [(case.model, case.batch, case.size) for case in seen] == [("resnet18", 3, 40), ("resnet34", 5, 32)]
 
 
 def test_info(convweld, monkeypatch):

@@ -3,25 +3,30 @@
 import itertools
 import math
 import statistics
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from convweld.bench import results, sides, training, zoo
-from convweld.bench.datasets import Dataset
-from convweld.bench.errors import require, running_stock
+from convweld.bench import datasets, results, shapes, sides, training, yolo_training, zoo
+from convweld.bench.errors import SetupError, require, running_stock
 from convweld.bench.sides import OURS
+from convweld.bench.training import Learned, Run
+from convweld.bench.zoo import Task
 
 _POINTS = 50  # on a curve
 _TITLES = {"eager": "Stock", OURS: "Fused"}
+_SCORES = {Task.classification: "Accuracy", Task.segmentation: "Mean IoU", Task.detection: "mAP 50–95"}
+_MOST_SCENES = 2500
+_SMALLEST_SCENE = 32
 
 
 def run(
     command: str,
     models: Sequence[str],
-    data: Dataset,
+    fashion_folder: Path,
     *,
     steps: int,
     batch: int,
@@ -30,21 +35,44 @@ def run(
     seeds: Sequence[int] = (0, 1, 2),
     log: Callable[[str], None] = lambda line: None,
 ) -> dict[str, Any]:
-    for name in models:
-        zoo.check_name(name)
-    rows: list[dict[str, Any]] = [{"model": name, "runs": {side: [] for side in _TITLES}} for name in models]
-    for row, seed in itertools.product(rows, seeds):
-        initial = training.initial_model(row["model"], data.classes, seed)
-        batches = training.Batches(data, batch, steps, sides.default_device(), seed, size)
-        with running_stock(row["model"], (batches.batch, 3, size, size)):
-            found = {"eager": training.train("eager", initial, batches, dtype, lambda phase, done: None)}
-        found[OURS] = training.train(OURS, initial, batches, dtype, lambda phase, done: None)
-        for side, result in found.items():
-            parts = torch.tensor(result.losses).tensor_split(min(_POINTS, steps))
+    """Classifiers learn Fashion-MNIST. Segmenters and detectors learn drawn shapes."""
+    tasks = {name: zoo.task_of(name) for name in models}
+    for name, task in tasks.items():
+        if task is not Task.classification and size < _SMALLEST_SCENE:
+            raise SetupError(f"--size: {name} learns drawn shapes, which need at least {_SMALLEST_SCENE}; got {size}")
+        if task is Task.detection:
+            yolo_training.check(name)
+    fashion = datasets.fashion_mnist(fashion_folder) if Task.classification in tasks.values() else None
+    runs, rows = [Run(side, seed) for seed in seeds for side in _TITLES], []
+    for name, task in tasks.items():
+        if fashion and task is Task.classification:
+            learned = _train(name, fashion, steps, batch, size, dtype, runs)
+        else:
+            # No more than the run can use, with the held-out fifth.
+            scenes = shapes.draw(min(math.ceil(steps * batch * 1.25), _MOST_SCENES), size)
+            if task is Task.segmentation:
+                learned = _train(name, scenes.data, steps, batch, size, dtype, runs)
+            else:
+                learned = yolo_training.train(name, scenes, steps, batch, dtype, runs)
+        found: dict[str, list[dict[str, Any]]] = {side: [] for side in _TITLES}
+        for (side, seed), (losses, score) in zip(runs, learned, strict=True):
+            parts = torch.tensor(losses).tensor_split(min(_POINTS, len(losses)))
             curve = [round(float(part.mean()), 4) for part in parts]
-            row["runs"][side].append({"seed": seed, "accuracy": round(result.accuracy, 4), "losses": curve})
-            log(f"{row['model']}, seed {seed}, {_TITLES[side].lower()}: {result.accuracy:.2%}")
+            found[side].append({"seed": seed, "accuracy": round(score, 4), "losses": curve})
+            log(f"{name}, seed {seed}, {_TITLES[side].lower()}: {score:.2%}")
+        rows.append({"model": name, "score": _SCORES[task], "runs": found})
     return results.report("convergence", command, rows, steps=steps)
+
+
+def _train(
+    name: str, data: datasets.Dataset, steps: int, batch: int, size: int, dtype: torch.dtype, runs: Sequence[Run]
+) -> Iterator[Learned]:
+    for side, seed in runs:
+        initial = training.initial_model(name, data.classes, seed)
+        batches = training.Batches(data, batch, steps, sides.default_device(), seed, size)
+        with nullcontext() if side == OURS else running_stock(name, (batches.batch, 3, size, size)):
+            result = training.train(side, initial, batches, dtype, lambda phase, done: None)
+        yield Learned(result.losses, result.accuracy)
 
 
 def _accuracies(row: dict[str, Any], side: str) -> list[float]:
@@ -62,11 +90,11 @@ def _keeps_up(row: dict[str, Any]) -> bool:
 
 def faults(report: dict[str, Any]) -> list[str]:
     behind = [row["model"] for row in report["rows"] if not _keeps_up(row)]
-    return [f"{model}: the fused model's accuracy is below the spread of stock's" for model in behind]
+    return [f"{model}: the fused model's score is below the spread of stock's" for model in behind]
 
 
 def table(report: dict[str, Any]) -> str:
-    header = ["Model", "Seeds", *(f"{title}: mean accuracy (range), %" for title in _TITLES.values())]
+    header = ["Model", "Score", "Seeds", *(f"{title}: mean (range), %" for title in _TITLES.values())]
     header += ["Difference ± standard error", "Spread of three stock seeds", "Within it"]
     lines = []
     for row in report["rows"]:
@@ -74,7 +102,9 @@ def table(report: dict[str, Any]) -> str:
         cells = [f"{statistics.mean(found):.2f} ({min(found):.2f} to {max(found):.2f})" for found in both]
         error = math.sqrt(sum(statistics.variance(found) / len(found) for found in both))
         cells += [f"{statistics.mean(fused) - statistics.mean(stock):+.2f} ± {error:.2f}", f"{100 * _spread(row):.2f}"]
-        lines.append([row["model"], len(stock), *cells, "yes" if _keeps_up(row) else "**no**"])
+        lines.append(
+            [row["model"], row.get("score", "Accuracy"), len(stock), *cells, "yes" if _keeps_up(row) else "**no**"]
+        )
     return results.markdown(report, header, lines)
 
 

@@ -15,14 +15,14 @@ def summary(error: BaseException) -> str:
     return f"{type(error).__name__}: {lines[0]}" if lines else type(error).__name__
 
 
-def require(module: str, package: str | None = None) -> Any:
-    """Import a module that the `demo` extra brings."""
+def require(module: str, package: str | None = None, extra: str = "demo") -> Any:
+    """Import a module that one of our extras brings."""
     try:
         return importlib.import_module(module)
     except ImportError as error:
         raise SetupError(
             f"this needs {package or module} ({error}): `pip install {package or module}`, "
-            "or install convweld with its `demo` extra"
+            f"or install convweld with its `{extra}` extra"
         ) from error
 
 

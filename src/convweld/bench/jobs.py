@@ -16,7 +16,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from convweld.bench import check, results, sides, tasks, timing
+from convweld.bench import check, objective, results, sides, tasks, timing
 from convweld.bench.sides import OURS
 from convweld.bench.step import Case, Outcome, Step, initial_model, random_batch
 from convweld.runtime.execute import RUNS_BEFORE_REPLAY
@@ -71,10 +71,6 @@ def first_steps(scale: Scale) -> list[Row]:
     ]
 
 
-def _feature_loss(features: Any) -> Tensor:
-    return torch.stack([found.float().square().mean() for found in tree_leaves(features)]).sum()
-
-
 def _within(limit: float, step: Callable[[Any], None], sizes: list[Any]) -> tuple[int, float]:
     """How many of the sizes were begun within the limit, and the seconds that they took."""
     start, done = time.perf_counter(), 0
@@ -95,7 +91,7 @@ def _run_sizes(side: str, scale: Scale, limit: float) -> dict[str, float]:
     def step(size: tuple[int, int]) -> None:
         model.zero_grad()
         with sides.autocast(device, dtype):
-            loss = _feature_loss(model(torch.randn(2, 3, *size, device=device)))
+            loss = objective.loss(tree_leaves(model(torch.randn(2, 3, *size, device=device))), None)
         loss.backward()
 
     def state() -> tuple[int, int]:
@@ -138,7 +134,7 @@ def _outcome(task: _Task, side: str, dtype: torch.dtype) -> Outcome:
         model, images = model.double(), images.double()
     with sides.autocast(images.device, dtype):
         features = tree_leaves(task.features(model, images))
-        loss = _feature_loss(features)
+        loss = objective.loss(features, None)
     loss.backward()
     gradients = {name: found.grad for name, found in model.named_parameters() if found.grad is not None}
     statistics = {name: found for name, found in model.named_buffers() if ".running_" in name}
@@ -186,7 +182,7 @@ def detection(scale: Scale) -> list[Row]:
 
 
 def segmentation(scale: Scale) -> list[Row]:
-    images, _ = random_batch(Case("", *scale.crop, ""), sides.default_device())
+    images, _ = random_batch(Case("deeplabv3_resnet50", *scale.crop, ""), sides.default_device())
     labels = torch.randint(tasks.CLASSES, images[:, 0].shape, device=images.device)
 
     def loss(model: nn.Module) -> Tensor:

@@ -51,7 +51,7 @@ def run(
 ) -> dict[str, Any]:
     """Check and time each side of each case for about `seconds`. `save` gets the report each time that it grows."""
     for case in cases:
-        zoo.check_name(case.model)
+        zoo.task_of(case.model)
     report = results.report("models", command, [])
     # cudnn.benchmark is on for every side, since all of them get the first plan made for a shape, tuned or not.
     # A graph is captured on the stream that its warm-up ran on, which cannot be the default one.

@@ -7,9 +7,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from convweld.bench import sides, zoo
+from convweld.bench import objective, sides, zoo
+from convweld.bench.zoo import Task
 
-CLASSES = 1000
+_PATTERNS = 4
 _LEARNING_RATE = 1e-3
 _FINE_TUNING_RATE = 1e-6  # with no norm to catch it, a higher one lets a random network diverge
 _NEVER = 1e-9
@@ -39,7 +40,7 @@ class Outcome(NamedTuple):
 
 
 def initial_model(name: str, batch: int | None = None) -> nn.Module:
-    model = steadied(zoo.create(name, CLASSES))
+    model = steadied(zoo.create(name))
     # A norm over two values is nearly a step function of their difference, unless its eps is large.
     for norm in _norms(model) if batch in (1, 2) else ():
         norm.eps = 0.1
@@ -87,27 +88,32 @@ def _norms(module: nn.Module) -> list[nn.BatchNorm2d]:
     return [found for found in module.modules() if isinstance(found, nn.BatchNorm2d) and found.affine]
 
 
-def random_batch(case: Case, device: torch.device) -> tuple[Tensor, Tensor]:
-    """Channels-last noise over a coarse pattern for each label.
+def random_batch(case: Case, device: torch.device) -> tuple[Tensor, Tensor | None]:
+    """Channels-last noise over one of a few coarse patterns. A label names the pattern, and for a segmenter its
+    quarter too. A detector gets no labels.
 
     On noise alone every image pools to the same features, and the true gradients are smaller than their rounding.
     """
     generator = torch.Generator(device).manual_seed(0)
-    labels = torch.arange(case.batch, device=device) % 4
-    patterns = torch.randn(4, 3, 2, 2, generator=generator, device=device)
+    labels = torch.arange(case.batch, device=device) % _PATTERNS
+    patterns = torch.randn(_PATTERNS, 3, 2, 2, generator=generator, device=device)
     images = torch.randn(case.shape, generator=generator, device=device)
     images += F.interpolate(patterns, size=case.shape[2:])[labels]
-    return images.contiguous(memory_format=torch.channels_last), labels
+    task = zoo.task_of(case.model)
+    if task is Task.segmentation:
+        quarters = torch.arange(4.0 * _PATTERNS, device=device).view(_PATTERNS, 1, 2, 2)
+        labels = F.interpolate(quarters, size=case.shape[2:])[labels, 0].long()
+    return images.contiguous(memory_format=torch.channels_last), None if task is Task.detection else labels
 
 
 class Step:
-    """Forward under autocast, cross-entropy, backward and fused SGD with momentum, on one side's copy of a model."""
+    """Forward under autocast, the loss, backward and fused SGD with momentum, on one side's copy of a model."""
 
     def __init__(
         self,
         side: str,
         model: nn.Module,
-        batch: tuple[Tensor, Tensor],
+        batch: tuple[Tensor, Tensor | None],
         dtype: torch.dtype,
         mode: str = "training",
         compiled: bool = False,
@@ -132,19 +138,19 @@ class Step:
         if trains := self.model.training:
             self._optimizer.zero_grad()
         with sides.autocast(self.images.device, self.dtype), torch.set_grad_enabled(trains):
-            outputs = self._forward(self.images)
-            loss = F.cross_entropy(outputs, self.labels)
+            outputs = objective.predictions(self._forward(self.images))
+            loss = objective.loss(outputs, self.labels)
         if trains:
             (loss if self._scale == 1 else loss * self._scale).backward()
             self._optimizer.step()
-        self._loss, self._outputs = loss.detach(), outputs.detach()
+        self._loss, self._outputs = loss.detach(), [output.detach() for output in outputs]
 
     def outcome(self) -> Outcome:
         """The last step's results."""
         parameters, buffers = self.model.named_parameters(), self.model.named_buffers()
         return Outcome(
             self._loss.to("cpu", copy=True),
-            self._outputs.to("cpu", copy=True),
+            torch.cat([output.flatten(1) for output in self._outputs], 1).cpu(),
             {name: found.grad.cpu() / self._scale for name, found in parameters if found.grad is not None},
             {name: found.to("cpu", copy=True) for name, found in buffers if ".running_" in f".{name}"},
         )

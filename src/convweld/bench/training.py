@@ -8,16 +8,26 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from convweld.bench import sides, timing, zoo
+from convweld.bench import objective, sides, timing, zoo
 from convweld.bench.datasets import Dataset
 
 _PEAK_RATE = 1e-3
 _RISING_SHARE = 0.25
 
 
+class Run(NamedTuple):
+    side: str
+    seed: int
+
+
+class Learned(NamedTuple):
+    losses: list[float]  # one a step
+    score: float  # on the held-out images, from 0 to 1
+
+
 class Result(NamedTuple):
     losses: list[float]  # one a step
-    accuracy: float  # on the held-out images
+    accuracy: float  # on the held-out images; for a segmenter, the mean over classes of intersection over union
     images_per_second: float
     peak_bytes: int | None
     warm_up_seconds: float
@@ -54,7 +64,7 @@ class Batches:
         images = images.permute(0, 3, 1, 2)
         if self._size is not None:
             images = F.interpolate(images, size=self._size, mode="bilinear")
-        return images, self._labels.index_select(0, indices).to(self.device)
+        return images, self._labels.index_select(0, indices).to(self.device).long()
 
 
 def initial_model(name: str, classes: int, seed: int = 0) -> nn.Module:
@@ -88,7 +98,7 @@ def train(
         optimizer.param_groups[0]["lr"] = learning_rate(index, steps)
         optimizer.zero_grad()
         with sides.autocast(batches.device, dtype):
-            loss = F.cross_entropy(forward(images), labels)
+            loss = objective.loss(objective.predictions(forward(images)), labels)
         loss.backward()
         optimizer.step()
         return loss.detach()
@@ -117,5 +127,18 @@ def train(
 @torch.no_grad()
 def _accuracy(forward: Callable[[Tensor], Tensor], batches: Batches, dtype: torch.dtype) -> float:
     with sides.autocast(batches.device, dtype):
-        right = [forward(images).argmax(1) == labels for images, labels in map(batches.load, batches.testing)]
-    return float(torch.cat(right)[: batches.held_out].float().mean())
+        pairs = [
+            (objective.predictions(forward(images))[0].argmax(1), labels)
+            for images, labels in map(batches.load, batches.testing)
+        ]
+    guesses, labels = (torch.cat(each)[: batches.held_out] for each in zip(*pairs, strict=True))
+    return float((guesses == labels).float().mean()) if labels.dim() == 1 else mean_iou(guesses, labels)
+
+
+def mean_iou(guesses: Tensor, labels: Tensor) -> float:
+    """Over the classes that either names."""
+    classes = int(torch.maximum(guesses.max(), labels.max())) + 1
+    both, guessed, true = (
+        each.flatten().bincount(minlength=classes) for each in (labels[guesses == labels], guesses, labels)
+    )
+    return float((both / (guessed + true - both)).nanmean())

@@ -2,6 +2,7 @@
 
 import importlib
 import os
+import re
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, Any
@@ -9,7 +10,7 @@ from typing import Annotated, Any
 import torch
 import typer
 
-from convweld.bench import convergence, coverage, datasets, jobs, results, sides, tables
+from convweld.bench import convergence, coverage, jobs, results, sides, tables
 from convweld.bench import models as suite
 from convweld.bench.errors import SetupError, require, summary
 from convweld.bench.step import Case
@@ -32,7 +33,10 @@ class Mode(StrEnum):
 def models(
     model: Annotated[
         list[str] | None,
-        typer.Option(help=f"{MODEL_HELP} May be repeated. Default: resnet50; without a GPU, resnet18."),
+        typer.Option(
+            help=f"{MODEL_HELP} NAME:64x640 gives it a batch and size of its own. May be repeated. "
+            "Default: resnet50; without a GPU, resnet18."
+        ),
     ] = None,
     batch: Annotated[int | None, typer.Option(min=1, help="Default: 256; without a GPU, 8.")] = None,
     size: Annotated[int | None, typer.Option(min=1, help="Image side. Default: 224; without a GPU, 64.")] = None,
@@ -64,7 +68,7 @@ def models(
     command += f" --batch {batch} --size {size} --dtype {dtype} --peers {','.join(chosen) or 'none'}"
     command += " --graph" * graph + f" --seconds {seconds:g}" * (seconds != 5)
     command += f" --mode {mode}" * (mode != Mode.training) + " --compiled" * compiled
-    cases = [Case(name, batch, size, dtype.value, mode.value, compiled) for name in names]
+    cases = [Case(*_sized(name, batch, size), dtype.value, mode.value, compiled) for name in names]
     report = suite.run(command, cases, chosen, graph=graph, seconds=seconds, log=note, save=lambda r: _save(out, r))
     typer.echo(suite.table(report))
     if sentence := no_speed_up(device):
@@ -123,12 +127,12 @@ def run_convergence(
     data: Annotated[Path, typer.Option(help="The folder of Fashion-MNIST's four .gz files.")] = _FASHION_MNIST,
     steps: Annotated[int, typer.Option(min=1)] = 700,
     batch: Annotated[int, typer.Option(min=2)] = 256,
-    size: Annotated[int, typer.Option(min=1, help="The side that images are enlarged to.")] = 96,
+    size: Annotated[int, typer.Option(min=1, help="The side that images are enlarged to, or drawn at.")] = 96,
     plot: Annotated[Path | None, typer.Option(help="Draw the loss curves in this .svg or .png file.")] = None,
     out: Out = None,
     seeds: Annotated[int, typer.Option(min=3, help="How many runs each side makes.")] = 3,
 ) -> None:
-    """Train on Fashion-MNIST stock and fused, from several seeds, and compare test accuracy."""
+    """Train stock and fused from several seeds, on Fashion-MNIST or drawn shapes, and compare held-out scores."""
     _check_writable(out)
     _check_writable(plot, "--plot")
     if plot is not None:
@@ -138,9 +142,9 @@ def run_convergence(
     names = list(dict.fromkeys(model or ["resnet18", "mobilenet_v2"]))
     command = " ".join(["convweld bench convergence", *(f"--model {name}" for name in names)])
     command += f" --steps {steps} --batch {batch} --size {size}" + f" --seeds {seeds}" * (seeds != 3)
-    images, dtype = datasets.fashion_mnist(data), getattr(torch, default_dtype(sides.default_device()))
+    dtype = getattr(torch, default_dtype(sides.default_device()))
     report = convergence.run(
-        command, names, images, steps=steps, batch=batch, size=size, dtype=dtype, seeds=range(seeds), log=note
+        command, names, data, steps=steps, batch=batch, size=size, dtype=dtype, seeds=range(seeds), log=note
     )
     _save(out, report)
     typer.echo(convergence.table(report))
@@ -186,6 +190,15 @@ def _exit_on(faults: list[str]) -> None:
     if faults:
         note("\n".join(f"error: {fault}" for fault in faults))
         raise typer.Exit(1)
+
+
+def _sized(model: str, batch: int, size: int) -> tuple[str, int, int]:
+    name, colon, sizes = model.partition(":")
+    if not colon:
+        return name, batch, size
+    if not (own := re.fullmatch(r"(?P<batch>[1-9]\d*)x(?P<size>[1-9]\d*)", sizes)):
+        raise SetupError(f"--model: expected NAME or NAME:BATCHxSIZE, such as resnet50:64x224; got {model!r}")
+    return name, int(own["batch"]), int(own["size"])
 
 
 def _peers(text: str) -> list[str]:

@@ -13,7 +13,10 @@ from convweld.bench import sides, zoo
 from convweld.bench.errors import running_stock
 from convweld.runtime.device import describe, triton_refusals
 
-MODEL_HELP = "A torchvision classifier, such as resnet50, or timm/NAME. Its weights are random."
+MODEL_HELP = (
+    "A torchvision classifier or segmenter, such as resnet50; timm/NAME; smp/DECODER-ENCODER; or ultralytics/NAME. "
+    "Its weights are random."
+)
 DTYPE_HELP = "Default: bfloat16 autocast on a GPU, else float32."
 
 

@@ -10,15 +10,18 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from rich.table import Table
 
 from convweld.bench import datasets, sides, training, zoo
-from convweld.bench.errors import running_stock
-from convweld.cli.common import MODEL_HELP, default_dtype, no_speed_up, note
+from convweld.bench.errors import SetupError, running_stock
+from convweld.cli.common import default_dtype, no_speed_up, note
 from convweld.runtime.device import describe
 
 _MAX_DATA_BYTES = 8 * 2**30
 
 
 def demo(
-    model: Annotated[str | None, typer.Option(help=f"{MODEL_HELP} Default: resnet50; without a GPU, resnet18.")] = None,
+    model: Annotated[
+        str | None,
+        typer.Option(help="A torchvision classifier, or timm/NAME. Default: resnet50; without a GPU, resnet18."),
+    ] = None,
     data: Annotated[
         Path | None, typer.Option(help="A folder with a sub-folder of images for each class. Default: digits.")
     ] = None,
@@ -33,7 +36,8 @@ def demo(
     steps = steps or (150 if gpu else 60)
     batch = batch or (256 if gpu else 32)
     size = size or (224 if gpu else 32)
-    zoo.check_name(model)
+    if (task := zoo.task_of(model)) is not zoo.Task.classification:
+        raise SetupError(f"the demo trains classifiers, and {model} is for {task}")
     if data is None:
         images = datasets.digits(size)
     else:
