@@ -55,7 +55,8 @@ def outcome(program, dtype, fuse=False, nudge=0.0):
 
 def stock_outcome(program, dtype=torch.float64, nudge=0.0):
     try:
-        return outcome(program, dtype, nudge=nudge)
+        with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):  # see `might_overrun`
+            return outcome(program, dtype, nudge=nudge)
     except RuntimeError:  # it changes in place what backward needs
         assume(False)
 

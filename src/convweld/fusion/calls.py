@@ -3,9 +3,11 @@
 from collections.abc import Mapping
 from typing import Any
 
-from torch import fx
+from torch import Tensor, fx
 
+from convweld.fusion.dynamo import example
 from convweld.nn import _markers
+from convweld.ops.common.library import might_overrun
 from convweld.runtime.torch_compat import OPERATORS
 
 MARKERS = (_markers.convolution, _markers.batch_norm, _markers.softmax)
@@ -59,6 +61,9 @@ def is_blind(node: fx.Node) -> bool:
         return False
     if node.target in MARKERS or node.meta.get("blind"):
         return True
+    if name_of(node) in ("conv2d", "conv_transpose2d"):
+        weight = example(node.args[1] if len(node.args) > 1 else node.kwargs["weight"])
+        return not (isinstance(weight, Tensor) and might_overrun(weight))
     return name_of(node) in BLIND and not {"out", "memory_format"} & node.kwargs.keys()
 
 

@@ -12,6 +12,7 @@ from convweld.fusion.observer import observed
 from convweld.fusion.primitives import fixed, takes_mean
 from convweld.graph import reference
 from convweld.nn import _markers
+from convweld.ops.common.library import might_overrun
 from convweld.ops.common.tensors import is_traced
 from convweld.ops.conv.problem import Window
 from convweld.ops.depthwise.api import depthwise_conv1d, depthwise_conv2d, in_compiled_graph
@@ -28,7 +29,7 @@ def _alone(node: fx.Node, function: Callable[..., Tensor]) -> Callable[..., Tens
     return alone
 
 
-def _padded_same(x: Tensor, weight: Tensor, bias: Tensor | None, window: tuple[Any, ...]) -> Tensor:
+def _by_reference(x: Tensor, weight: Tensor, bias: Tensor | None, window: tuple[Any, ...]) -> Tensor:
     return reference.convolve(Window(*window), x, weight, bias)
 
 
@@ -42,8 +43,8 @@ def _convolution(node: fx.Node, foreign: bool) -> None:
             in_compiled_graph if foreign else _alone(node, function),
             (x, weight, bias, *window[:3]),
         )
-    elif window.padding == "same":
-        node.target, node.args = _padded_same, (x, weight, bias, tuple(window))
+    elif window.padding == "same" or might_overrun(filters):
+        node.target, node.args = _by_reference, (x, weight, bias, tuple(window))
     else:
         node.target, node.args = torch.conv2d if filters.dim() == 4 else torch.conv1d, (x, weight, bias, *window)
 

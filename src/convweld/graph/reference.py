@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from convweld.graph.nodes import RUNNING_ROLES, Add, Graph, Node
-from convweld.ops.common.library import in_float32, might_hang
+from convweld.ops.common.library import in_float32, might_hang, might_overrun
 from convweld.ops.conv.problem import Window
 from convweld.ops.elementwise.activations import activate
 from convweld.ops.norm.reference import batch_norm
@@ -23,8 +23,10 @@ def convolve(window: Window, x: Tensor, weight: Tensor, bias: Tensor | None = No
     if window.padding == "same":
         surplus = [amount for before, after in reversed(sides) for amount in (0, after - before)]
         x = F.pad(x, surplus) if any(amount != 0 for amount in surplus) else x
-    function = getattr(F, f"conv{axes}d")
-    geometry = (window.stride, [before for before, _ in sides], window.dilation, window.groups)
+    function, stride = getattr(F, f"conv{axes}d"), window.stride
+    if might_overrun(weight) and max(stride) > 1 and not any(map(any, sides)):
+        x, stride = F.avg_pool2d(x, 1, stride), (1, 1)  # unlike a slice, it keeps the layout in backward too
+    geometry = (stride, [before for before, _ in sides], window.dilation, window.groups)
     if window.groups > 1 and weight.shape[1] == 1 and might_hang(x):
         return in_float32(lambda *operands: function(*operands, *geometry), x, weight, bias)
     return function(x, weight, bias, *geometry)
