@@ -41,6 +41,8 @@ def addresses_in_the_interpreter(monkeypatch):
 
     if DEVICE == "cpu":
         monkeypatch.setattr(Launch, "__call__", first_call)
+        # Those tensors keep the first call's sizes, though layers that share a launch may pass it larger ones.
+        monkeypatch.setattr("tests.support.interpreter.spans", lambda arguments: [(0, 2**64)])
 
 
 @pytest.fixture

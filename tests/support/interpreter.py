@@ -1,13 +1,15 @@
-"""Importing this mends Triton's interpreter, and spares it work that changes no result."""
+"""Importing this mends Triton's interpreter, checks its addresses, and spares it work that changes no result."""
 
 from dataclasses import replace
 
 import numpy
+import torch
 from triton.runtime import interpreter
 from triton.runtime.interpreter import GridExecutor, InterpreterBuilder, TensorHandle, interpreter_builder, tl
 
 _splat, _patch_lang, _launch = InterpreterBuilder.create_splat, interpreter._patch_lang, GridExecutor.__call__
-_patched = {}
+_load, _store = InterpreterBuilder.create_masked_load, InterpreterBuilder.create_masked_store
+_patched, _spans = {}, []
 
 
 def splat(self, shape, scalar):
@@ -22,11 +24,37 @@ def patch_lang(function):
     return _patched[function.__module__]
 
 
+def spans(argument):
+    """The first address of each tensor in it, and the one past its last element."""
+    if isinstance(argument, tuple):
+        return [span for each in argument for span in spans(each)]
+    if not isinstance(argument, torch.Tensor) or not argument.numel():
+        return []
+    elements = 1 + sum((size - 1) * stride for size, stride in zip(argument.shape, argument.stride(), strict=True))
+    return [(argument.data_ptr(), argument.data_ptr() + elements * argument.element_size())]
+
+
+def checked(access, mask_position):
+    """The interpreter follows raw addresses. A stray store would spoil the heap, and crash some later test."""
+
+    def run(self, pointers, *rest):
+        used = pointers.data[numpy.broadcast_to(rest[mask_position].data, pointers.data.shape).astype(bool)]
+        if used.size:
+            first, last = int(used.min()), int(used.max())
+            if not any(start <= first and last < end for start, end in _spans):
+                raise IndexError(f"{access.__name__} reaches outside the kernel's tensors")
+        return access(self, pointers, *rest)
+
+    return run
+
+
 def launch(self, *args, **kwargs):
     _patched.clear()
+    _spans[:] = spans((*args, *kwargs.values()))
     return _launch(self, *args, **kwargs)
 
 
 InterpreterBuilder.create_splat, interpreter._patch_lang, GridExecutor.__call__ = splat, patch_lang, launch
+InterpreterBuilder.create_masked_load, InterpreterBuilder.create_masked_store = checked(_load, 0), checked(_store, 1)
 # Each integer operation would be repeated in 64 bits, for an assertion that only debug mode makes.
 interpreter_builder.options = replace(interpreter_builder.options, sanitize_overflow=interpreter_builder.options.debug)
