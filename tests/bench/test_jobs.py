@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from convweld.bench import jobs, sides, tasks
+from convweld.bench import jobs, objective, sides, tasks
 
 
 @pytest.fixture
@@ -47,14 +47,14 @@ def test_the_second_process_finds_the_first_ones_kernels(in_this_process):
 
 @pytest.mark.slow
 def test_late_compilations_are_counted_and_a_slow_peer_is_stopped(monkeypatch, in_this_process):
-    loss, steps = jobs._feature_loss, iter(range(100))
+    loss, steps = objective.loss, iter(range(100))
 
-    def compiling(features):
+    def compiling(*arguments):
         (folder := Path(in_this_process[-1], str(next(steps)))).mkdir()
         (folder / "__grp__kernel.json").touch()
-        return loss(features)
+        return loss(*arguments)
 
-    monkeypatch.setattr(jobs, "_feature_loss", compiling)
+    monkeypatch.setattr(objective, "loss", compiling)
     monkeypatch.setattr(jobs, "_PATIENCE", 0)
     found = {row["measure"]: list(row["sides"].values()) for row in jobs.changing_sizes(jobs.QUICK)}
     assert found["Sizes done"] == found["Kernels compiled"] == [9, 0, 0]

@@ -32,6 +32,13 @@ def test_boxes_are_stored_by_their_centres(tmp_path):
     assert sorted(path.stem for path in (tmp_path / "images/train").iterdir()) == list("1234")
 
 
+def test_a_yolo_that_needs_other_labels_is_refused_before_any_model_trains(capsys):
+    pytest.importorskip("ultralytics")
+    with pytest.raises(SystemExit, match="1"):
+        main(["bench", "convergence", "--model", "fcn_resnet50", "--model", "ultralytics/yolo11n-seg"])
+    assert capsys.readouterr().err.startswith("error: ultralytics/yolo11n-seg needs labels other than upright boxes")
+
+
 def test_mean_iou_leaves_out_a_class_that_nobody_names():
     assert training.mean_iou(torch.tensor([[0, 0, 3, 1]]), torch.tensor([[0, 3, 3, 3]])) == pytest.approx(
         (1 / 2 + 0 + 1 / 3) / 3

@@ -65,7 +65,6 @@ def test_help(convweld, command, words):
         ("bench --model resnet18:4", "--model: expected NAME or NAME:BATCHxSIZE"),
         ("bench --model resnet18:0x64", "--model: expected NAME or NAME:BATCHxSIZE"),
         ("bench convergence --model fcn_resnet50 --size 8", "need at least 32"),
-        ("bench convergence --model ultralytics/yolo11n-seg", "needs labels other than upright boxes"),
         ("demo --data absent", "absent is not a folder"),
         ("demo --data .", "found 0 in 0"),
         ("bench --peers eager,jax", "--peers: expected"),
