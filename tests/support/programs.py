@@ -124,6 +124,14 @@ def block(draft, x):
     draft.add("{y} = " + activated(draft, " + ".join((main, other)[:: draft.choice(1, -1)])))
 
 
+def residual(draft, x):
+    """Another map is added to a norm's output, and now and then is changed afterwards."""
+    z = draft.pick(like=x)
+    draft.add("{y} = " + activated(draft, f"{norm(draft, draft.channels(x))}({x}) + {z}"))
+    if draft.choice(False, True):
+        draft.add(f"{draft.choice(z, x)}.mul_(0.5)")
+
+
 def with_another(template):
     return lambda draft, x: draft.add(template.replace("{x}", x).replace("{z}", draft.pick(like=x)))
 
@@ -139,6 +147,7 @@ def by_module(build):
 STEPS = {
     "layer": layer,
     "block": block,
+    "residual": residual,
     "convolution": lambda draft, x: draft.add(f"{{y}} = {convolution(draft, x)[0]}({x})"),
     "norm": lambda draft, x: draft.add(f"{{y}} = {norm(draft, draft.channels(x))}({x})"),
     "activation": lambda draft, x: draft.add("{y} = " + activated(draft, x)),
@@ -161,7 +170,7 @@ STEPS = {
     "function": alone("{y} = Flattening.apply({x})"),
     "graph break": alone("torch._dynamo.graph_break()", "{y} = {x} if {x}.sum() > -1e9 else -{x}"),
 }
-_OFTEN = ["layer"] * 6 + ["block"] * 3 + ["add"] * 2
+_OFTEN = ["layer"] * 6 + ["block"] * 3 + ["add"] * 2 + ["residual"]
 
 
 class Program:

@@ -5,6 +5,7 @@ from typing import Any
 from torch import Tensor, fx
 from torch.multiprocessing.reductions import StorageWeakRef
 
+from convweld.fusion import calls
 from convweld.fusion.dynamo import example
 from convweld.ops.common.tensors import is_traced
 from convweld.runtime.torch_compat import tree_leaves
@@ -35,3 +36,10 @@ def is_private(node: fx.Node, roots: dict[fx.Node, fx.Node]) -> bool:
         return True
     source = node.args[0] if node.args else None
     return isinstance(source, fx.Node) and example(source) is example(node) and is_private(source, roots)
+
+
+def last_changes(graph: fx.Graph, roots: dict[fx.Node, fx.Node]) -> dict[fx.Node, fx.Node]:
+    """By root, the last node that may write to its memory. For what the caller has or gets, that is the output."""
+    changing = (node for node in graph.nodes if node.target not in calls.MARKERS)
+    found = {roots[source]: node for node in changing for source in calls.may_change(node)}
+    return found | {node: graph.output_node() for node in graph.nodes if not node.op.startswith("call")}

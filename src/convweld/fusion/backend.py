@@ -48,7 +48,7 @@ def _rewrite(module: fx.GraphModule, channels_last: bool, foreign: bool, marks: 
     simplify.stop_reading_maps(graph)
     roots = aliasing.roots(graph)
     found = primitives.read(graph, roots)
-    placed += sites.place(graph, partition(graph, roots, found), found, foreign)
+    placed += sites.place(graph, roots, partition(graph, roots, found), found, foreign)
     if not foreign:
         standalone.replace_means(graph)
         for node in graph.find_nodes(op="call_function", target=CHECKPOINT):

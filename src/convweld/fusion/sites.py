@@ -1,11 +1,12 @@
 """A region in its place in a captured graph."""
 
 import contextlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence, Set
 from typing import Any
 
 from torch import Tensor, fx
 
+from convweld.fusion import aliasing
 from convweld.fusion.dynamo import example, module_of
 from convweld.fusion.observer import Ran, scope
 from convweld.fusion.primitives import Primitive
@@ -20,8 +21,10 @@ from convweld.runtime.torch_compat import hint
 
 
 class Site:
-    def __init__(self, graph: Graph, nodes: Mapping[str, fx.Node], operands: Mapping[str, Any]) -> None:
-        self.region = Region(graph)
+    def __init__(
+        self, graph: Graph, nodes: Mapping[str, fx.Node], operands: Mapping[str, Any], steady: Set[str]
+    ) -> None:
+        self.region = Region(graph, steady)
         self.modules = {node.output: module_of(nodes[node.output]) for node in graph.nodes}
         trains = example(nodes[graph.output]).requires_grad
         self.expected = [_expected(operands[value], value in graph.batched, trains) for value in graph.inputs]
@@ -52,8 +55,17 @@ def _expected(node: fx.Node, batched: bool, trains: bool) -> Facts:
     return Facts(form, tensor.device, True, trains and tensor.requires_grad)
 
 
+def _steady(region: Graph, last: fx.Node, changes: Mapping[str, fx.Node]) -> set[str]:
+    """The maps that nothing writes to after the region's last node, and all that it makes on the way."""
+    return {value for value in region.batched if changes.get(value, last) <= last} | region.producers.keys()
+
+
 def place(
-    graph: fx.Graph, regions: Sequence[Graph], primitives: Mapping[fx.Node, Primitive], foreign: bool
+    graph: fx.Graph,
+    roots: dict[fx.Node, fx.Node],
+    regions: Sequence[Graph],
+    primitives: Mapping[fx.Node, Primitive],
+    foreign: bool,
 ) -> list[Site]:
     """Put one call in the place of each region's nodes."""
     nodes = {node.name: node for node in primitives}
@@ -64,6 +76,9 @@ def place(
         for value, tensor in tensors
         if isinstance(tensor, Tensor) and tensor.requires_grad and tensor.is_leaf
     }
+    by_root = aliasing.last_changes(graph, roots)
+    changes = {node.name: by_root[root] for node, root in roots.items() if root in by_root}
+    steady = {whole: _steady(whole, nodes[whole.output], changes) for whole in regions}
     sites = []
     for whole in regions:
         pieces = cuts.by_gradients(
@@ -71,7 +86,7 @@ def place(
         )
         last = nodes[whole.output]
         for piece in pieces:
-            sites.append(Site(piece, nodes, operands))
+            sites.append(Site(piece, nodes, operands, steady[whole]))
             arguments = tuple([operands[value] for value in values] for values in (piece.inputs, piece.scalars))
             with graph.inserting_before(last):
                 call = graph.call_function(sites[-1].function(foreign), arguments)

@@ -4,7 +4,7 @@ An operator takes only tensors and numbers, so the rest of its problem is kept h
 """
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from typing import Any
 
 import torch
@@ -123,7 +123,9 @@ def _unsized(tensor: Tensor, batched: bool) -> Facts:
     return found._replace(form=Form(sides, sides if batched else tuple(map(int, tensor.stride())), tensor.dtype))
 
 
-def call(graph: Graph, inputs: Sequence[Tensor], scalars: Sequence[Any], modes: Modes) -> Tensor | planner.Refusal:
+def call(
+    graph: Graph, inputs: Sequence[Tensor], scalars: Sequence[Any], modes: Modes, steady: Set[str]
+) -> Tensor | planner.Refusal:
     given = dict(zip(graph.inputs, inputs, strict=True))
     problem = GraphProblem(
         graph, tuple(_unsized(tensor, value in graph.batched) for value, tensor in given.items()), modes
@@ -139,6 +141,8 @@ def call(graph: Graph, inputs: Sequence[Tensor], scalars: Sequence[Any], modes: 
     if (instead := built.runnable(prepared)) is not prepared:
         return instead if isinstance(instead, planner.Refusal) else planner.Refusal("a kernel cannot be built")
     # The compiler can fuse these copies with what comes before them.
+    copied = {graph.inputs[index] for index in prepared.exposed} - steady
     for value in graph.batched:
-        given[value] = given[value].to(found.schedule.forms[value].dtype).contiguous(memory_format=torch.channels_last)
+        tensor = given[value].to(found.schedule.forms[value].dtype).contiguous(memory_format=torch.channels_last)
+        given[value] = tensor.clone() if value in copied and tensor is given[value] else tensor
     return _Fused.apply((digest, sizes, found.schedule, [float(scalar) for scalar in scalars]), *given.values())

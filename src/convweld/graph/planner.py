@@ -29,12 +29,8 @@ class Refusal(NamedTuple):
 
 
 def _known(problem: GraphProblem, forms: dict[str, Form]) -> Known:
-    needed = {value for value, facts in problem.given.items() if facts.needs_gradient}
-    for node in problem.graph.nodes:
-        if not needed.isdisjoint(node.inputs.values()):
-            needed.add(node.output)
     symbolic = any(type(size) is not int for facts in problem.inputs for size in facts.form.shape)
-    return Known(problem, describe(problem.device), forms, frozenset(needed), symbolic)
+    return Known(problem, describe(problem.device), forms, problem.needs_gradient, symbolic)
 
 
 def _why_not_ours(node: Node, known: Known) -> str | None:

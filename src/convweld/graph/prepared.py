@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from convweld.graph import planner
-from convweld.graph.nodes import Graph
+from convweld.graph.nodes import Graph, Node
 from convweld.graph.problem import GraphProblem
 from convweld.runtime.execute import Program
 
@@ -14,9 +14,30 @@ def _read_as_frozen(graph: Graph) -> set[str]:
     return {value for node in frozen for value in node.inputs.values()}
 
 
+def _maps_that_stock_saves(problem: GraphProblem) -> set[str]:
+    """An add saves neither operand. Nor does a frozen norm that is written out as a product and a sum, and a
+    convolution under autocast saves a copy."""
+    given, differentiated = problem.given, problem.needs_gradient
+
+    def saves(node: Node, role: str, value: str) -> bool:
+        if node.op == "conv":
+            return problem.modes.autocast in (None, given[value].form.dtype)
+        return role == "scale" or (node.op == "norm" and not node.settings.promotes)
+
+    return {
+        value
+        for value in problem.graph.batched
+        for node, role in problem.graph.readers[value]
+        if node.output in differentiated and saves(node, role, value)
+    }
+
+
 class Prepared:
     """Forward gives the output, and then `kept`. Backward takes the output's gradient, `kept` and the inputs at
-    `reread`, and gives the gradients of the inputs at `differentiated`."""
+    `reread`, and gives the gradients of the inputs at `differentiated`.
+
+    The maps at `exposed` are reread, though stock would let them be changed in place before backward.
+    """
 
     def __init__(self, problem: GraphProblem, scheduled: planner.Scheduled) -> None:
         self.problem, self.schedule, self.declined = problem, scheduled.schedule, scheduled.declined
@@ -24,6 +45,8 @@ class Prepared:
         inputs, forms = schedule.inputs, schedule.forms
         self.kept = schedule.kept
         self.reread = tuple(index for index, value in enumerate(inputs) if value in schedule.saved)
+        unsaved = set(problem.graph.batched) - _maps_that_stock_saves(problem)
+        self.exposed = tuple(index for index in self.reread if inputs[index] in unsaved)
         self.differentiated = tuple(index for index, value in enumerate(inputs) if value in schedule.gradients)
         advanced = set(problem.graph.advanced) - _read_as_frozen(problem.graph)
         self.unchanged = tuple(index for index, value in enumerate(inputs) if value not in advanced)

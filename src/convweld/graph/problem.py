@@ -47,6 +47,14 @@ class GraphProblem(NamedTuple):
     def device(self) -> torch.device:
         return self.inputs[0].device
 
+    @property
+    def needs_gradient(self) -> frozenset[str]:
+        needed = {value for value, facts in self.given.items() if facts.needs_gradient}
+        for node in self.graph.nodes:
+            if not needed.isdisjoint(node.inputs.values()):
+                needed.add(node.output)
+        return frozenset(needed)
+
     def ranks(self, group: str | None) -> int:
         return 1 if group is None else self.modes.ranks[self.graph.groups.index(group)]
 

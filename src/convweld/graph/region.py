@@ -1,6 +1,6 @@
 """Running a graph on tensors: the one entry point for modules and for fused models."""
 
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from functools import cached_property
 from itertools import compress
 from typing import Any
@@ -31,14 +31,17 @@ def _prepare_and_compile(problem: GraphProblem) -> Prepared | Refusal:
 
 
 class Region:
-    """A graph of primitives in which `rewrites.fuse` leaves none. Its output is channels-last."""
+    """A graph of primitives in which `rewrites.fuse` leaves none. Its output is channels-last.
 
-    def __init__(self, graph: Graph) -> None:
-        self.graph = graph
+    `steady` names the inputs that nothing can change after the call. Backward gets a copy of any other exposed map.
+    """
+
+    def __init__(self, graph: Graph, steady: Set[str] = frozenset()) -> None:
+        self.graph, self.steady = graph, steady
 
     @cached_property
     def _pieces(self) -> list["Region"]:
-        return [Region(piece) for piece in cuts.finest(self.graph)]
+        return [Region(piece, self.steady | self.graph.producers.keys()) for piece in cuts.finest(self.graph)]
 
     @cached_property
     def _is_eps(self) -> list[bool]:
@@ -79,6 +82,9 @@ class Region:
             given[index] = conform(given[index], form)
         context = state.context
         if prepared.backward:
+            for index in prepared.exposed:
+                if given[index] is inputs[index] and self.graph.inputs[index] not in self.steady:
+                    given[index] = given[index].clone()
             out = autograd.apply((prepared, scalars, context), *given)
         elif torch.is_grad_enabled():
             with torch.no_grad():
@@ -95,7 +101,7 @@ class Region:
         """The same inside another compiler's graph, which may be traced again on tensors that hold no data."""
         if not any(map(is_traced, inputs)):
             return self(inputs, scalars)
-        found = library.call(self.graph, inputs, scalars, self.modes(inputs[0].device.type))
+        found = library.call(self.graph, inputs, scalars, self.modes(inputs[0].device.type), self.steady)
         return self._refused(found, inputs, scalars, "compiled") if isinstance(found, Refusal) else found
 
     def _refused(self, refusal: Refusal, inputs: Sequence[Tensor], scalars: Sequence[float], method: str) -> Tensor:

@@ -20,7 +20,8 @@ _NCHW = (0, 1, 2, 3)
 
 @functools.lru_cache(maxsize=256)
 def _region(nodes: tuple[tuple[Any, ...], ...]) -> Region:
-    return Region(Graph(tuple(Node(op, dict(inputs), output, settings) for op, inputs, output, settings in nodes)))
+    graph = Graph(tuple(Node(op, dict(inputs), output, settings) for op, inputs, output, settings in nodes))
+    return Region(graph, steady={"z"})  # a ResNetUnit stands for no stock layer, so it may save its residual as it is
 
 
 class Sketch:
