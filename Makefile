@@ -17,9 +17,12 @@ test: .venv/dev.stamp
 test-all: .venv/dev.stamp
 	$(PYTEST) $(ARGS)
 
+# Each of these takes the whole time, so each gets a process. xdist would queue two of them on one worker.
 FUZZ_SECONDS ?= 3600
+PROGRAMS := tests/fusion/test_random_programs.py
+FUZZED := $(PROGRAMS)::test_capture_in_float64 $(PROGRAMS)::test_schedules_on_our_kernels tests/ops/norm/test_any_data.py
 fuzz: .venv/dev.stamp
-	FUZZ_SECONDS=$(FUZZ_SECONDS) $(BIN)/python -m pytest -n 3 -rP tests/fusion/test_random_programs.py tests/ops/norm/test_any_data.py $(ARGS)
+	echo $(FUZZED) | FUZZ_SECONDS=$(FUZZ_SECONDS) xargs -n 1 -P 3 $(BIN)/python -m pytest -rP $(ARGS)
 
 targets: .venv/dev.stamp
 	$(BIN)/python -m tests.support.every_tile $(ARGS)
