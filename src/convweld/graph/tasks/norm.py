@@ -69,7 +69,7 @@ def terms(tasks: Backward, statistics: Node, sums: str) -> str | None:
 
 
 def show(tasks: Backward, kernel: str, *statistics: Node) -> None:
-    """Let the last task stand for these norms' backward in a recording."""
+    """Let the last task stand for these norms' backward in a recording. It precedes `give`, which may add a task."""
     shown = (Shown(OP, kernel, each.parts[0].output) for each in statistics)
     tasks.tasks[-1] = replace(tasks.tasks[-1], shown=(*tasks.tasks[-1].shown, *shown))
 
@@ -113,13 +113,13 @@ def through_norm(tasks: Backward, node: Node, problem: NormProblem, gradient: st
     if residual and _reaches(tasks, residual) if tail.residual_normed else tasks.needs(residual):
         passes_through = not tail.residual_normed and tail.after.name == "none" and tail.residual == problem.out_dtype
         at_residual = gradient if passes_through else tasks.wanted(residual)
-    if _reaches(tasks, y) or (at_residual and not passes_through):
-        dy = tasks.new_gradient(y)
+    dy = tasks.new_gradient(y) if _reaches(tasks, y) or (at_residual and not passes_through) else None
+    if dy:
         writes = {"dy": dy, "residual_gradient": None if passes_through else at_residual}
         tasks.task(node, OP, "input_gradient", problem, reads, writes)
-        tasks.give(node, y, dy)
     if len(tasks.tasks) > before:
         show(tasks, "norm_input_gradient", *norms.values())
+    tasks.give(node, y, dy)
     tasks.give(node, residual, at_residual, disposable=not passes_through)
 
 
