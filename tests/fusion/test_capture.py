@@ -13,6 +13,7 @@ from torchvision.models.resnet import BasicBlock
 
 import convweld as cw
 from convweld.fusion import backend, capture, install
+from convweld.graph import cuts
 from tests.fusion.test_same_as_stock import SHAPES, assert_close, assert_same, images, pair, unit
 from tests.support.checks import DEVICE, backends
 from tests.support.training import feature_map, randomized
@@ -135,6 +136,16 @@ def test_200_image_sizes_are_traced_at_most_three_times(graphs):
         for size in [(32, 32), (32, 40), *((draw.randint(20, 90), draw.randint(20, 90)) for _ in range(198))]:
             model(torch.randn(2, 3, *size, device=DEVICE))
     assert 0 < len(graphs) <= 3
+
+
+def test_a_bucket_of_gradients_arrives_before_the_rest_of_backward_runs(monkeypatch):
+    monkeypatch.setattr(cuts, "_BYTES_OF_GRADIENTS", 100)
+    model, seen = cw.fuse(nn.Sequential(unit(), unit()).to(DEVICE)), []
+    with cw.backend("triton"), cw.record() as calls:
+        out = model(images())
+        model[1][0].weight.register_hook(lambda gradient: seen.append(len(calls)))
+        out.square().sum().backward()
+    assert len(seen) == 1 and seen[0] < len(calls)
 
 
 def test_a_model_with_no_layer_that_we_run_is_one_graph_and_equals_stock(graphs):

@@ -141,3 +141,17 @@ def test_only_a_map_at_risk_is_copied(monkeypatch, forward, copies):
     with cw.backend("triton"):
         model(*(feature_map(2, 8, 5, 5).requires_grad_() * 2 for _ in range(2)))
     assert makers and sum(name.startswith("Clone") for name in makers) == copies
+
+
+def test_a_chunk_whose_base_is_changed_later():
+    """Autograd then refuses every question about the chunk's history, so capture must not ask one."""
+
+    def forward(self, x, z):
+        both = torch.cat([x, z], 1)
+        self.unit(both.chunk(2, 1)[1])
+        return self.unit(x), both.mul_(0.5) * 2
+
+    stock = randomized(Model(None, forward))
+    assert_same(stock)
+    inputs = [feature_map(2, 8, 5, 5).requires_grad_() for _ in range(2)]
+    assert "Captured as 1 graph" in str(cw.explain(cw.fuse(stock), *inputs))

@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Callable, Mapping, Sequence, Set
 from typing import Any
 
-from torch import Tensor, fx
+from torch import Tensor, fx, nn
 
 from convweld.fusion import aliasing
 from convweld.fusion.dynamo import example, module_of
@@ -74,7 +74,7 @@ def place(
     nbytes = {
         value: hint(tensor.numel()) * tensor.itemsize
         for value, tensor in tensors
-        if isinstance(tensor, Tensor) and tensor.requires_grad and tensor.is_leaf
+        if isinstance(tensor, nn.Parameter) and tensor.requires_grad
     }
     by_root = aliasing.last_changes(graph, roots)
     changes = {node.name: by_root[root] for node, root in roots.items() if root in by_root}
