@@ -94,7 +94,8 @@ def test_where_dynamo_fails_the_children_fuse_and_explain_says_why(monkeypatch):
     fused, stock = pair(lambda self, x: self.unit(x).cos())
     assert_same(fused, stock)
     report = str(cw.explain(fused, images()))
-    assert "Model: its forward makes Dynamo fail" in report and "unit.0 unit.1: conv, norm, relu" in report
+    assert "Model: its forward makes Dynamo fail (NotImplementedError: no cosines)" in report
+    assert "unit.0 unit.1: conv, norm, relu" in report
 
 
 def test_a_bad_input_changes_nothing_and_does_not_end_fusion():

@@ -168,6 +168,17 @@ def test_a_trace():
     assert getattr(callback, compat.BACKEND_OF_CALLBACK) and compat.graph_under_way() is None
 
 
+def test_the_cause_of_a_back_ends_failure():
+    fault = ValueError("from the back end")
+
+    def backend(module, inputs):
+        raise fault
+
+    with pytest.raises(RuntimeError) as caught:
+        torch.compile(lambda x: x.cos(), backend=backend, fullgraph=True)(ONE)
+    assert compat.cause_of(caught.value) is fault and compat.cause_of(fault) is fault
+
+
 def test_dynamos_names():
     compat.register_backend(lambda module, inputs: module.forward, name="convweld_probe")
     with pytest.raises(compat.TorchRuntimeError), compat.compile_lock:

@@ -24,6 +24,7 @@ from convweld.runtime.torch_compat import (
     RUN_ALL_AS_WRITTEN,
     RUN_AS_WRITTEN,
     TorchRuntimeError,
+    cause_of,
     is_compiled_or_disabled,
     never_start_in,
     obstacles,
@@ -81,7 +82,8 @@ def _failure_from(error: Exception) -> Failure:
     refused = isinstance(error, TorchRuntimeError)
     if refused and "call_method view" in str(error):
         return Failure("calls .view on a map whose strides do not allow it", blames_view=True)
-    return Failure(f"makes Dynamo fail ({type(error).__name__}: {_first_line(error)})", blames_operands=refused)
+    cause = cause_of(error)
+    return Failure(f"makes Dynamo fail ({type(cause).__name__}: {_first_line(cause)})", blames_operands=refused)
 
 
 class Capture:

@@ -15,6 +15,7 @@ from torch import Tensor, _meta_registrations, nn
 from torch._C._dynamo import eval_frame, guards
 from torch._dynamo import convert_frame, symbolic_convert, trace_rules, utils
 from torch._dynamo.eval_frame import OptimizedModule
+from torch._dynamo.exc import BackendCompilerFailed
 from torch._dynamo.exc import TorchRuntimeError as TorchRuntimeError
 from torch._dynamo.hooks import Hooks
 from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrategy
@@ -184,6 +185,11 @@ def traces_kept(code: CodeType) -> int:
 def obstacles() -> Counter[str]:
     """Dynamo's running count of what it could not trace, by message."""
     return utils.counters["graph_break"] + utils.counters["unimplemented"]
+
+
+def cause_of(error: Exception) -> Exception:
+    """Dynamo wraps what a back end raises, and leaves `__cause__` empty."""
+    return error.inner_exception if isinstance(error, BackendCompilerFailed) else error
 
 
 def graph_under_way() -> Any:
