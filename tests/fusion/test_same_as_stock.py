@@ -191,6 +191,17 @@ def test_a_map_that_leaves_in_any_way_can_be_viewed(forward, read):
     assert_same(*pair(forward), lambda model, x: read(model, x).view(len(x), -1))
 
 
+@pytest.mark.parametrize("filters, size", [(1, 3), (8, 6)], ids=["one channel", "one pixel"])
+def test_layers_after_a_normed_map_that_is_in_both_layouts_at_once(filters, size):
+    narrow = nn.Conv2d(8, filters, size, bias=False), nn.BatchNorm2d(filters)
+    stock = randomized(nn.Sequential(*narrow, nn.Conv2d(filters, 8, 3, padding=2, bias=False), nn.BatchNorm2d(8)))
+    fused, x = cw.fuse(copy.deepcopy(stock)), feature_map(4, 8, 6, 6, channels_last=True)
+    with cw.backend("triton"), cw.record() as calls:
+        found, expected = fused(x), stock(x)
+    assert_close(found, expected)
+    assert found.stride() == expected.stride() and backends(calls, "batch_norm", "forward") == {"triton"}
+
+
 def test_the_inputs_gradient_can_be_viewed():
     fused, _ = pair(lambda self, x: self.unit(x) + x)
     x, seen = images(), []
