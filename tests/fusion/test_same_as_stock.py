@@ -202,6 +202,18 @@ def test_layers_after_a_normed_map_that_is_in_both_layouts_at_once(filters, size
     assert found.stride() == expected.stride() and backends(calls, "batch_norm", "forward") == {"triton"}
 
 
+@pytest.mark.xfail(reason="fake tensors pick the other layout", raises=AssertionError, strict=DEVICE == "cpu")
+@pytest.mark.parametrize(
+    "filters, size, between",
+    [(1, 3, [nn.ReLU()]), (1, 3, [nn.Upsample(6)]), (8, 6, [nn.ReLU(), nn.Upsample(6)])],
+    ids=["one channel, activated", "one channel, upsampled", "one pixel"],
+)
+def test_layers_after_a_stock_call_on_a_map_that_is_in_both_layouts_at_once(filters, size, between):
+    layers = unit(), nn.Conv2d(8, filters, size), *between, nn.Conv2d(filters, 8, 3), nn.BatchNorm2d(8)
+    stock, x = randomized(nn.Sequential(*layers)), feature_map(4, 8, 6, 6, channels_last=True)
+    assert cw.fuse(copy.deepcopy(stock))(x).stride() == stock(x).stride()
+
+
 def test_the_inputs_gradient_can_be_viewed():
     fused, _ = pair(lambda self, x: self.unit(x) + x)
     x, seen = images(), []
