@@ -202,7 +202,6 @@ def test_layers_after_a_normed_map_that_is_in_both_layouts_at_once(filters, size
     assert found.stride() == expected.stride() and backends(calls, "batch_norm", "forward") == {"triton"}
 
 
-@pytest.mark.xfail(reason="fake tensors pick the other layout", raises=AssertionError, strict=DEVICE == "cpu")
 @pytest.mark.parametrize(
     "filters, size, between",
     [(1, 3, [nn.ReLU()]), (1, 3, [nn.Upsample(6)]), (8, 6, [nn.ReLU(), nn.Upsample(6)])],

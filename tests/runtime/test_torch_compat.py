@@ -168,6 +168,23 @@ def test_a_trace():
     assert getattr(callback, compat.BACKEND_OF_CALLBACK) and compat.graph_under_way() is None
 
 
+def test_real_tensors_in_the_middle_of_a_trace():
+    def wrap(run_node):
+        def run(tracer, node, args, kwargs, module):
+            with compat.without_fake_tensors():
+                real = compat.tree_map_only(torch.Tensor, lambda fake: torch.zeros(fake.shape), args)
+                seen.append(run_node(tracer, node, real, kwargs, module).tolist())
+            return run_node(tracer, node, args, kwargs, module)
+
+        return run
+
+    seen = []
+    with compat.wrapped_examples(wrap):
+        torch.compile(lambda x: x.exp(), backend="eager", fullgraph=True)(ONE)
+    torch.compile(lambda x: x.tan(), backend="eager", fullgraph=True)(ONE)
+    assert seen == [[1.0]]
+
+
 def test_the_cause_of_a_back_ends_failure():
     fault = ValueError("from the back end")
 

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from convweld.fusion import dynamo, views
+from convweld.fusion import dynamo, true_strides, views
 from convweld.fusion.backend import lower
 from convweld.fusion.observer import scope
 from convweld.graph import precompile
@@ -178,7 +178,7 @@ class Capture:
         self._traces[frame.f_code] += 1
         if (weight := next(modules[0].parameters(), None)) is not None:
             precompile.start_compiler(weight.device)
-        with dynamo.our_settings():
+        with dynamo.our_settings(), true_strides.in_examples():
             before, tracing.is_ours = obstacles(), True
             try:
                 converted = dynamo.convert(self._converter, frame, *arguments)

@@ -57,15 +57,6 @@ def convolution(x: Tensor, weight: Tensor, bias: Tensor | None, window: tuple[An
     return reference.convolve(Window(*window), x, weight, bias)
 
 
-def _norm_layout(x: Tensor) -> torch.memory_format:
-    """That of stock's result, which the next convolution follows.
-
-    A map of one channel or one pixel is in both layouts at once. PyTorch's CPU kernel takes the first that fits.
-    """
-    layouts = (torch.contiguous_format, torch.channels_last) if x.device.type == "cpu" else ()
-    return next((each for each in layouts if x.is_contiguous(memory_format=each)), suggest_memory_format(x))
-
-
 @torch.compiler.allow_in_graph
 def batch_norm(
     x: Tensor, tensors: tuple[Any, ...], momentum: Any, eps: Any, settings: tuple[Any, ...], channels_last: bool
@@ -78,7 +69,8 @@ def batch_norm(
     if not (tracing.is_ours and is_traced(x)):
         return norm_reference.batch_norm(norm, momentum=float(momentum), eps=float(eps), **given)
     # Only the result's form counts here. The reference would take long to trace, and would fix the momentum.
-    out = torch.empty_like(x, dtype=dtype, memory_format=torch.preserve_format if norm.promotes else _norm_layout(x))
+    layout = torch.preserve_format if norm.promotes else suggest_memory_format(x)
+    out = torch.empty_like(x, dtype=dtype, memory_format=layout)
     trains = any(each is not None and each.requires_grad for each in given.values())
     return out.requires_grad_().clone() if trains else out
 

@@ -4,7 +4,8 @@ Any release may move one. `tests/runtime/test_torch_compat.py` has a check for e
 """
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from types import CodeType
 from typing import Any
@@ -13,6 +14,7 @@ import torch
 import torch._dynamo
 from torch import Tensor, _meta_registrations, nn
 from torch._C._dynamo import eval_frame, guards
+from torch._dispatch.python import no_python_dispatcher
 from torch._dynamo import convert_frame, symbolic_convert, trace_rules, utils
 from torch._dynamo.eval_frame import OptimizedModule
 from torch._dynamo.exc import BackendCompilerFailed
@@ -26,7 +28,9 @@ from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
 from torch.nn.modules import batchnorm
 from torch.nn.modules import module as torch_module
+from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves as tree_leaves
+from torch.utils._pytree import tree_map_only as tree_map_only
 from torch.utils._sympy.printers import PythonPrinter
 
 # Tensors and devices
@@ -206,9 +210,27 @@ def swap_pool_division(new: Any) -> Callable[[], None]:
     return partial(replace, division)
 
 
+@contextmanager
+def wrapped_examples(wrap: Callable[[Any], Any]) -> Iterator[None]:
+    """Wrap the function by which Dynamo runs a new node on fake tensors."""
+    run_node = utils.run_node
+    utils.run_node = wrap(run_node)
+    try:
+        yield
+    finally:
+        utils.run_node = run_node
+
+
+@contextmanager
+def without_fake_tensors() -> Iterator[None]:
+    """In the middle of a trace, calls reach PyTorch's real kernels."""
+    with _disable_current_modes(), no_python_dispatcher():
+        yield
+
+
 def hint(size: Any) -> Any:
     """A size's value in the call that is being traced. Unlike `int`, this does not fix the size."""
-    return size.node.hint if isinstance(size, torch.SymInt) else size
+    return size.node.hint if isinstance(size, torch.SymInt | torch.SymFloat) else size
 
 
 def formula(size: Any) -> Any:

@@ -26,5 +26,5 @@ def batch_norm(
     if settings.promotes:
         assert weight is not None and bias is not None and running_mean is not None and running_var is not None
         scale = weight * (running_var + eps).rsqrt()
-        return x * scale[:, None, None] + (bias - running_mean * scale)[:, None, None]
+        return x * scale.view(1, -1, 1, 1) + (bias - running_mean * scale).view(1, -1, 1, 1)
     return F.batch_norm(x, running_mean, running_var, weight, bias, settings.batch_statistics, momentum, eps)
