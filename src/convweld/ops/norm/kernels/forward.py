@@ -11,14 +11,22 @@ from convweld.runtime.launcher import Unaligned, kernel
 
 
 @triton.jit
-def _merge_lanes(counts: tl.tensor, means: tl.tensor, m2s: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Along the first axis. The second pass also takes the first one's rounding out of the mean, so that a constant
-    channel's is exact."""
-    count = tl.sum(counts, 0)
-    rough = tl.sum(counts * means, 0) / count
-    gaps = means - rough[None, :]
-    rest = tl.sum(counts * gaps, 0) / count
-    return count, rough + rest, tl.sum(m2s + counts * gaps * gaps, 0) - count * rest * rest
+def _merge_lanes(
+    count: tl.tensor, counts: tl.tensor, origins: tl.tensor, means: tl.tensor, m2s: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    """The mean and M2 along the first axis, of lanes whose means are measured from their origins. The second pass also
+    takes the first one's rounding out of the mean, so that a constant channel's is exact."""
+    share = 1.0 / count
+    rough = tl.sum(counts * (origins + means), 0) * share
+    gaps = origins - rough[None, :] + means
+    rest = tl.sum(counts * gaps, 0) * share
+    return rough + rest, tl.sum(m2s + counts * gaps * gaps, 0) - count * rest * rest
+
+
+@triton.jit
+def _load_rows(y_ptr: tl.tensor, row: tl.tensor, rows: tl.tensor, channel: tl.tensor, channels: tl.tensor) -> tl.tensor:
+    inside = (row < rows) & (channel < channels)
+    return tl.load(y_ptr + row.to(tl.int64) * channels + channel, mask=inside, other=0.0).to(tl.float32)
 
 
 @kernel
@@ -34,28 +42,26 @@ def norm_moments(
     BLOCK_CHANNELS: tl.constexpr,
 ) -> None:
     # Reads y once. Each program takes every `parts`-th tile of rows and keeps its sums in registers until the end.
-    # They are taken around its first tile's mean, so that an offset costs no digits, and by Welford's rule, so that
-    # none are lost if that tile holds outliers.
+    # A lane measures from its first value, so that an offset costs no digits, and follows Welford's rule, so that none
+    # are lost if that value is an outlier. A row past the end gets a weight of zero.
     channels = aligned(channels, ALIGN)
     part, channel = program_tile(channels, BLOCK_CHANNELS)
-    first = part * BLOCK_ROWS
-    top = first + tl.arange(0, BLOCK_ROWS)[:, None]
-    sample = tl.load(y_ptr + top.to(tl.int64) * channels + channel, mask=(top < rows) & (channel < channels), other=0.0)
-    origin = tl.sum(sample.to(tl.float32), 0, keep_dims=True) / tl.minimum(rows - first, BLOCK_ROWS)
-    counts = tl.zeros((BLOCK_ROWS, 1), tl.float32)
+    lane = tl.arange(0, BLOCK_ROWS)[:, None]
+    first, jump = part * BLOCK_ROWS, parts * BLOCK_ROWS
+    origins = _load_rows(y_ptr, first + lane, rows, channel, channels)
     means = tl.zeros((BLOCK_ROWS, BLOCK_CHANNELS), tl.float32)
-    m2s, steps = means, 0.0
-    for start in tl.range(first, rows, parts * BLOCK_ROWS, num_stages=STAGES):
-        row = start + tl.arange(0, BLOCK_ROWS)[:, None]
-        y = tl.load(y_ptr + row.to(tl.int64) * channels + channel, mask=(row < rows) & (channel < channels), other=0.0)
+    m2s, steps = means, tl.full((), 1.0, tl.float32)
+    for start in tl.range(first + jump, rows, jump, num_stages=STAGES):
+        gap = _load_rows(y_ptr, start + lane, rows, channel, channels) - origins - means
         steps += 1.0
         share = 1.0 / steps
-        gap = tl.where(row < rows, y.to(tl.float32) - origin - means, 0.0)
-        means += gap * share
-        m2s += gap * (1.0 - share) * gap
-        counts += tl.where(row < rows, 1.0, 0.0)
-    count, mean, m2 = _merge_lanes(counts + tl.zeros_like(means), means, m2s)
-    store_moments(moments_ptr, part, channel, channels, count[None, :], origin + mean[None, :], m2[None, :])
+        means += gap * tl.where(start + lane < rows, share, 0.0)
+        m2s += gap * tl.where(start + lane < rows, 1.0 - share, 0.0) * gap
+    last = first + (steps.to(tl.int32) - 1) * jump
+    counts = tl.where(last + lane < rows, steps, steps - 1.0)
+    count = (steps - 1.0) * BLOCK_ROWS + tl.minimum(rows - last, BLOCK_ROWS)
+    mean, m2 = _merge_lanes(count, counts, origins, means, m2s)
+    store_moments(moments_ptr, part, channel, channels, count, mean[None, :], m2[None, :])
 
 
 @triton.jit
@@ -91,7 +97,8 @@ def _merge_parts(
         m2 = tl.load(at + 2 * channels, mask=inside, other=0.0)
         means = tl.where(counts == 0.0, mean, means)  # a lane's first part is taken exactly
         counts, means, m2s = merge_moments(counts, means, m2s, count, mean, m2)
-    count, mean, m2 = _merge_lanes(counts, means, m2s)
+    count = tl.sum(counts, 0)
+    mean, m2 = _merge_lanes(count, counts, means, tl.zeros_like(means), m2s)
     return count, mean, tl.where(m2 < 0.0, 0.0, m2)
 
 
