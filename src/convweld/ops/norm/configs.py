@@ -21,7 +21,8 @@ class Layout(NamedTuple):
     grid: tuple[int, int]  # row programs, channel tiles
 
 
-MOMENTS = Tile(2048, 128, programs_per_processor=4, stages=5)
+# One warp a program: on Triton 3.6 the sums across warps would cost about 6 µs a launch.
+MOMENTS = Tile(1024, 32, programs_per_processor=8, widest=64, stages=5)
 
 
 def elementwise_tile(problem: NormProblem) -> Tile:
