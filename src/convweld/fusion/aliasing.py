@@ -11,8 +11,9 @@ from convweld.ops.common.tensors import is_traced
 from convweld.runtime.torch_compat import tree_leaves
 
 
-def _storages(node: fx.Node) -> set[Any]:
-    tensors = (leaf for leaf in tree_leaves(example(node)) if isinstance(leaf, Tensor))
+def storages_of(value: Any) -> set[Any]:
+    """The memory of the fake tensors in any container."""
+    tensors = (leaf for leaf in tree_leaves(value) if isinstance(leaf, Tensor))
     return {
         StorageWeakRef(tensor.untyped_storage()) for tensor in tensors if is_traced(tensor) and not tensor.is_sparse
     }
@@ -21,7 +22,7 @@ def _storages(node: fx.Node) -> set[Any]:
 def roots(graph: fx.Graph) -> dict[fx.Node, fx.Node]:
     """For each node, the one that made its memory in stock PyTorch. A node marked "fresh" makes its own."""
     found: dict[fx.Node, fx.Node] = {}
-    storages = {node: _storages(node) for node in graph.nodes}
+    storages = {node: storages_of(example(node)) for node in graph.nodes}
     for node in graph.nodes:
         sources = [] if node.meta.get("fresh") else node.all_input_nodes
         found[node] = next((found[source] for source in sources if storages[source] & storages[node]), node)

@@ -22,10 +22,6 @@ _CHANNELS_LAST = channels_last_order(4)
 _GIVE_NCHW = ("group_norm", "instance_norm")  # whatever they are given, on a GPU
 
 
-def _order(tensor: Tensor) -> Order:
-    return order_of(tuple(map(hint, tensor.shape)), tuple(map(hint, tensor.stride())))
-
-
 def _as_stock(tensor: Tensor, order: Order, why: str) -> Tensor:
     found = restride(tensor, order)
     if found is not tensor and scope.observer:
@@ -72,8 +68,8 @@ def _guard_gradient(node: fx.Node, source: fx.Node, result: Any) -> fx.Node:
     tensor = example(source)
     if not (is_traced(tensor) and tensor.requires_grad and isinstance(result, Tensor) and tensor.dim() > 1):
         return source
-    order = _order(result) if result.dim() == tensor.dim() else tuple(range(tensor.dim()))
-    same_anyway = sum(hint(size) > 1 for size in tensor.shape[1:]) < 2 and _order(tensor) == order
+    order = order_of(result) if result.dim() == tensor.dim() else tuple(range(tensor.dim()))
+    same_anyway = sum(hint(size) > 1 for size in tensor.shape[1:]) < 2 and order_of(tensor) == order
     is_weight = source.op == "placeholder" and node.target is _markers.convolution and source is node.args[1]
     if ("readers" in node.meta and order == _CHANNELS_LAST) or (same_anyway and is_weight):
         return source
@@ -94,7 +90,7 @@ def arrange(graph: fx.Graph, channels_last: bool, foreign: bool) -> None:
                 for source in exact:
                     _guard_gradient(node, source, result)
             continue
-        has_other_layout = is_map(node) and _order(result) != _CHANNELS_LAST
+        has_other_layout = is_map(node) and order_of(result) != _CHANNELS_LAST
         is_seed = converts and node.target is _markers.convolution and has_other_layout and node not in escapes
         is_ours = ("readers" in node.meta and has_other_layout) or node.meta.get("own_layout")
         is_loose = is_seed or is_ours or len(exact) < len(sources)
@@ -109,7 +105,7 @@ def arrange(graph: fx.Graph, channels_last: bool, foreign: bool) -> None:
         if is_loose and (node in escapes or not channels_last):
             with graph.inserting_after(node):
                 copy = graph.call_function(
-                    _as_stock, (node, _order(result), escapes.get(node, "for channels_last=False"))
+                    _as_stock, (node, order_of(result), escapes.get(node, "for channels_last=False"))
                 )
             copy.meta |= {"example_value": result, "copy_of": node}
             node.replace_all_uses_with(copy, lambda user, copy=copy: user is not copy)  # type: ignore[misc]

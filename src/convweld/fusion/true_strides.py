@@ -12,9 +12,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
-from torch.multiprocessing.reductions import StorageWeakRef
 
 from convweld.fusion import calls
+from convweld.fusion.aliasing import storages_of
 from convweld.graph.strides import channels_last_order, order_of, strides_in
 from convweld.nn import _markers
 from convweld.ops.common.tensors import is_traced
@@ -32,8 +32,7 @@ def _hints(sizes: Sequence[Any]) -> tuple[int, ...]:
 def _is_unusual(tensor: Tensor, name: str | None) -> bool:
     if tensor.dim() < 3:
         return False
-    shape = _hints(tensor.shape)
-    order = order_of(shape, _hints(tensor.stride()))
+    shape, order = _hints(tensor.shape), order_of(tensor)
     if order == channels_last_order(len(shape)):
         return 1 in shape[1:] or name == "interpolate"  # whose fake gives NCHW for few channels on a GPU
     return order != tuple(range(len(shape)))
@@ -50,8 +49,7 @@ def _is_in_doubt(node: fx.Node, arguments: Any, result: Any) -> bool:
     sizes = [size for tensor in tensors for size in (*tensor.shape, *tensor.stride())]
     if None in _hints([*sizes, *(leaf for leaf in leaves if isinstance(leaf, torch.SymInt | torch.SymFloat))]):
         return False  # a size that depends on values
-    memory = [StorageWeakRef(tensor.untyped_storage()) for tensor in tensors]
-    if memory[0] in memory[1:] or 0 in _hints(result.shape):
+    if storages_of(result) & storages_of(arguments) or 0 in _hints(result.shape):
         return False  # views, and calls in place, have no choice
     if node.target is _markers.batch_norm and NormSettings(*arguments[0][4]).group is not None:
         return False  # the other ranks would have to take part
@@ -79,7 +77,7 @@ def _correcting(run_node: Callable[..., Any]) -> Callable[..., Any]:
             return result
         strides = stock.stride()
         if any(isinstance(size, torch.SymInt) for size in result.shape):
-            strides = strides_in(order_of(tuple(stock.shape), strides), result.shape)
+            strides = strides_in(order_of(stock), result.shape)
         return result.new_empty_strided(result.shape, strides).copy_(result)
 
     return run

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from convweld.ops.common.tensors import has_no_memory
 from convweld.runtime.memory import with_strides
+from convweld.runtime.torch_compat import hint
 
 Order = tuple[int, ...]  # a dense tensor's axes, from the outermost in
 
@@ -24,9 +25,9 @@ def strides_in(order: Order, shape: Any) -> tuple[Any, ...]:
     return tuple(strides)
 
 
-def order_of(shape: tuple[int, ...], strides: tuple[int, ...]) -> Order:
+def order_of(tensor: Tensor) -> Order:
     """An axis of one element fits in several places, so the usual orders are tried first."""
-    rank = len(shape)
+    shape, strides, rank = tuple(map(hint, tensor.shape)), tuple(map(hint, tensor.stride())), tensor.dim()
     usual = (tuple(range(rank)), channels_last_order(rank))[: 1 + (rank > 2)]
     by_stride = tuple(sorted(range(rank), key=lambda axis: (-strides[axis], shape[axis] == 1)))
     return next((order for order in usual if strides_in(order, shape) == strides), by_stride)

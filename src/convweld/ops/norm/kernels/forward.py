@@ -57,6 +57,7 @@ def norm_moments(
         share = 1.0 / steps
         means += gap * tl.where(start + lane < rows, share, 0.0)
         m2s += gap * tl.where(start + lane < rows, 1.0 - share, 0.0) * gap
+    # Carried out of the loop, `start` would stop Triton from pipelining the loads.
     last = first + (steps.to(tl.int32) - 1) * jump
     counts = tl.where(last + lane < rows, steps, steps - 1.0)
     count = (steps - 1.0) * BLOCK_ROWS + tl.minimum(rows - last, BLOCK_ROWS)
