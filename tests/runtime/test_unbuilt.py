@@ -100,6 +100,16 @@ def test_a_repeated_small_softmax_falls_back_every_time(breaking):
             torch.testing.assert_close(cw.softmax(x), x.softmax(-1))
 
 
+@pytest.mark.parametrize("kernel", ["cross_entropy_total", "cross_entropy_packed_gradient"])
+def test_either_pass_of_a_cross_entropy_falls_back_alone(breaking, kernel):
+    breaking(kernel)
+    logits, labels = torch.randn(3, 11, device=DEVICE, requires_grad=True), torch.tensor([1, -100, 7], device=DEVICE)
+    with pytest.warns(match=CAUSE), cw.record() as calls:
+        losses = cw.cross_entropy(logits, labels), nn.functional.cross_entropy(logits, labels)
+        torch.testing.assert_close(*((loss, torch.autograd.grad(loss, logits)) for loss in losses))
+    assert backends(calls, "cross_entropy") == {"triton", "reference"}
+
+
 def test_the_users_own_compile_falls_back(breaking):
     breaking("norm_pool_input_gradient")
     stock, x = network(), feature_map(3, 8, 8, 8)

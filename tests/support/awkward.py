@@ -57,6 +57,9 @@ SOFTMAX = [
     ((4099, 37), 0),
 ]  # fmt: skip
 
+# Short rows end to end, rows with edges, long rows, and columns.
+CROSS_ENTROPY = [(1001, 21), (333, 197), (7, 20011), (3, 5, 37), (2, 3001, 5)]
+
 
 def workload(device):
     def made(shape, dtype):
@@ -75,6 +78,11 @@ def workload(device):
             both_ways(cw.depthwise_conv2d(x, made((filters, 1, *taps), dtype), made(filters, dtype), *geometry))
         for (shape, axis), op in itertools.product(SOFTMAX, (cw.softmax, cw.logsumexp)):
             both_ways(op(made(shape, HALF), axis))
+        for shape in CROSS_ENTROPY:
+            logits, weight = made(shape, HALF), made(shape[1], HALF).detach()
+            labels = torch.full(shape[:1] + shape[2:], shape[1] - 1, device=device)
+            both_ways(cw.cross_entropy(logits, labels, weight))
+            both_ways(cw.cross_entropy(logits, made(shape, HALF).detach(), weight, reduction="none"))
     # What SyncBatchNorm's ranks exchange.
     shared = NormProblem(
         describe(device), FLOAT, (3, 33, 13, 11), FLOAT, settings=NormSettings(True, group=""), ranks=2

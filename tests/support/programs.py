@@ -167,6 +167,7 @@ STEPS = {
     "random": alone("{y} = F.dropout({x}, 0.25)", "{y} = F.dropout2d({x}, 0.25)"),
     "drop-path": by_module(lambda channels: StochasticDepth(0.25, "row")),
     "gate": by_module(lambda channels: SqueezeExcitation(channels, 4, nn.SiLU)),
+    "loss": with_another("{y} = F.cross_entropy({x}, {z}.detach().softmax(1), reduction='none')[:, None]"),
     "function": alone("{y} = Flattening.apply({x})"),
     "graph break": alone("torch._dynamo.graph_break()", "{y} = {x} if {x}.sum() > -1e9 else -{x}"),
 }

@@ -9,7 +9,17 @@ from pathlib import Path
 from convweld.bench import chart, headline, results
 from convweld.bench.errors import SetupError, summary
 
-_SUITES = ("models", "softmax", "depthwise", "depthwise_sweep", "profile", "jobs", "convergence", "coverage")
+_SUITES = (
+    "models",
+    "softmax",
+    "cross_entropy",
+    "depthwise",
+    "depthwise_sweep",
+    "profile",
+    "jobs",
+    "convergence",
+    "coverage",
+)
 _BLOCK = re.compile(r"^<!-- table: (?P<name>[\w.-]+) -->\n(?:(?!<!-- /?table).*\n)*(?P<end><!-- /table -->)?", re.M)
 
 

@@ -83,6 +83,12 @@ def softmax(quick: Quick = False, out: Out = None) -> None:
 
 
 @app.command()
+def cross_entropy(quick: Quick = False, out: Out = None) -> None:
+    """Time cross-entropy. Needs a GPU."""
+    _run_op_suite("cross-entropy", quick, out)
+
+
+@app.command()
 def depthwise(quick: Quick = False, out: Out = None) -> None:
     """Time depthwise convolution. Needs a GPU."""
     _run_op_suite("depthwise", quick, out)

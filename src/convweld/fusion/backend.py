@@ -8,7 +8,7 @@ from typing import Any
 from torch import fx
 from torch.utils.checkpoint import checkpoint
 
-from convweld.fusion import aliasing, dynamo, layout, primitives, simplify, sites, standalone
+from convweld.fusion import aliasing, dynamo, layout, losses, primitives, simplify, sites, standalone
 from convweld.fusion.observer import scope
 from convweld.fusion.partition import partition
 from convweld.nn import _markers
@@ -50,6 +50,7 @@ def _rewrite(module: fx.GraphModule, channels_last: bool, foreign: bool, marks: 
     found = primitives.read(graph, roots)
     placed += sites.place(graph, roots, partition(graph, roots, found), found, foreign)
     if not foreign:
+        losses.replace_losses(graph)
         standalone.replace_means(graph)
         for node in graph.find_nodes(op="call_function", target=CHECKPOINT):
             buffers = tuple(index for index, given in enumerate(node.args[1:]) if dynamo.is_buffer(given))

@@ -33,7 +33,7 @@ BLIND = _IN_PLACE_OPERATORS.union(
     _names("size dim numel new_empty new_zeros new_ones new_full"),  # these read no values
 )
 # Calls that only read their operands, though the layout matters to them.
-_READ_ONLY = BLIND | _names("view view_as reshape flatten contiguous matmul bmm dropout")
+_READ_ONLY = BLIND | _names("view view_as reshape flatten contiguous matmul bmm dropout cross_entropy")
 _ADVANCING = _names("batch_norm instance_norm")
 _MAY_WORK_IN_PLACE = _ACTIVATIONS | _names("dropout dropout2d")
 CHANGES_STRIDES = _names("transpose_ t_ squeeze_ unsqueeze_ swapaxes_ swapdims_ as_strided_ resize_ resize_as_ set_")

@@ -63,7 +63,7 @@ class Form:
         return "_".join(str(value) for name, value in vars(self).items() if name != "largest")
 
 
-def _form(problem: Problem, shape: Geometry, access: configs.Access, config: configs.Config) -> Form:
+def form_for(problem: Problem, shape: Geometry, access: configs.Access, config: configs.Config) -> Form:
     exact = exact_dtype(problem.dtype)
     extent = max(
         sum((size - 1) * stride for size, stride in zip(problem.shape, operand.strides, strict=True))
@@ -114,7 +114,7 @@ class Pass:
     def __init__(self, problem: Problem, shape: Geometry) -> None:
         access = configs.access(problem, shape)
         config = configs.choose(problem, shape, access)
-        form = _form(problem, shape, access, config)
+        form = form_for(problem, shape, access, config)
         self.kernel = config.schedule + ("_columns" if access.across else "_rows")
         self._result = (problem.result_shape, problem.result_strides)
         self._dtype = problem.result.dtype

@@ -61,7 +61,7 @@ def _row_max(tile: tl.tensor, F: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _row_sum(tile: tl.tensor, F: tl.constexpr) -> tl.tensor:
+def row_sum(tile: tl.tensor, F: tl.constexpr) -> tl.tensor:
     if F.rows == 1:
         return tl.sum(tl.sum(tile, F.axis), 0)
     else:
@@ -69,7 +69,7 @@ def _row_sum(tile: tl.tensor, F: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _apart(values: tl.tensor, F: tl.constexpr) -> tl.tensor:
+def apart(values: tl.tensor, F: tl.constexpr) -> tl.tensor:
     """The same values, one a row, for a tile of another shape. The compiler carries no thread layout through this,
     nor through a scalar. Without it, it would pass whole tiles through shared memory to match these few values."""
     if F.rows == 1:
@@ -89,14 +89,14 @@ def sum_tiles(tiles: tl.tuple, edges: tl.tuple, F: tl.constexpr) -> tl.tuple:
     if len(edges) > 0 and not F.backward:
         edge_peak = _row_max(greatest(edges, F), F)
         peak, edge_peak = (
-            _finite(tl.maximum(peak, _apart(edge_peak, F)), F),
-            _finite(tl.maximum(edge_peak, _apart(peak, F)), F),
+            _finite(tl.maximum(peak, apart(edge_peak, F)), F),
+            _finite(tl.maximum(edge_peak, apart(peak, F)), F),
         )
-    total = _row_sum(terms(tiles, peak, F), F)
+    total = row_sum(terms(tiles, peak, F), F)
     edge_total = total
     if len(edges) > 0:
-        edge_total = _row_sum(terms(edges, edge_peak, F), F)
-        total, edge_total = total + _apart(edge_total, F), edge_total + _apart(total, F)
+        edge_total = row_sum(terms(edges, edge_peak, F), F)
+        total, edge_total = total + apart(edge_total, F), edge_total + apart(total, F)
     return (peak, total), (edge_peak, edge_total)
 
 
@@ -104,10 +104,10 @@ def sum_tiles(tiles: tl.tuple, edges: tl.tuple, F: tl.constexpr) -> tl.tuple:
 def merge(peaks: tl.tensor, totals: tl.tensor, F: tl.constexpr) -> tl.tuple:
     """Each row's (peak, total) from those of its parts."""
     if F.backward:
-        return tl.full((), 0, F.exact), _apart(_row_sum(totals, F), F)
+        return tl.full((), 0, F.exact), apart(row_sum(totals, F), F)
     else:
         peak = _row_max(peaks, F)
-        return _apart(peak, F), _apart(_row_sum(totals * exp(peaks - peak, False), F), F)
+        return apart(peak, F), apart(row_sum(totals * exp(peaks - peak, False), F), F)
 
 
 @triton.jit

@@ -1,0 +1,1 @@
+"""Cross-entropy, on the tiles and sums of logsumexp."""
