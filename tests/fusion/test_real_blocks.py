@@ -70,6 +70,11 @@ def rt_detr_rep_block():
     return library.RTDetrRepVggBlock(library.RTDetrConfig(encoder_hidden_dim=8)), [(2, 8, 5, 4)]
 
 
+def detr_frozen_norm():
+    norm = pytest.importorskip("transformers.models.detr.modeling_detr").DetrFrozenBatchNorm2d(8)
+    return nn.Sequential(nn.Conv2d(8, 8, 1, bias=False), norm, nn.ReLU()), [(2, 8, 5, 4)]
+
+
 BLOCKS = {
     "C3k2": yolo_block("C3k2", 16, 16),
     "ADown": yolo_block("ADown", 16, 16),
@@ -77,7 +82,7 @@ BLOCKS = {
         build.__name__: build
         for build in (
             yolo11_sppf, yolo_neck, unet_decoder, linknet_decoder, feature_pyramid, atrous_pyramid, dense_block,
-            rt_detr_rep_block,
+            rt_detr_rep_block, detr_frozen_norm,
         )
     },
 }  # fmt: skip
