@@ -25,6 +25,10 @@ class Flattening(torch.autograd.Function):
         return gradient * 2
 
 
+class WrittenOut(FrozenBatchNorm2d):
+    """A class that convweld does not know, so only its arithmetic can be matched."""
+
+
 NAMES = {"torch": torch, "F": F, "Flattening": Flattening}
 
 
@@ -87,6 +91,7 @@ def norm(draft, channels):
         lambda: nn.BatchNorm2d(channels, affine=False, momentum=None),
         lambda: nn.BatchNorm2d(channels, track_running_stats=False),
         lambda: FrozenBatchNorm2d(channels),
+        lambda: WrittenOut(channels),
     )
     return draft.module(randomized(build()).cpu())
 
@@ -100,6 +105,10 @@ def activated(draft, value):
         "F.relu6({})",
         "F.leaky_relu({}, 0.2)",
         "F.gelu({})",
+        "F.mish({})",
+        "F.elu({}, 0.5, inplace=True)",
+        "torch.tanh({})",
+        "torch.sigmoid({})",
     ).format(value)
 
 

@@ -34,8 +34,10 @@ class Primitive(NamedTuple):
 _IN_PLACE = {"inplace": False}
 # Each activation's parameters after the input, with their defaults.
 _ACTIVATIONS: dict[str, dict[str, Any]] = {
-    **dict.fromkeys(("relu", "relu6", "silu", "hardswish", "hardsigmoid"), _IN_PLACE),
+    **dict.fromkeys(("relu", "relu6", "silu", "hardswish", "hardsigmoid", "mish"), _IN_PLACE),
     "sigmoid": {},
+    "tanh": {},
+    "elu": {"alpha": 1.0, **_IN_PLACE},
     "gelu": {"approximate": "none"},
     "leaky_relu": {"negative_slope": 0.01, **_IN_PLACE},
     "hardtanh": {"min_val": -1.0, "max_val": 1.0, **_IN_PLACE},
@@ -75,9 +77,12 @@ def _activation(node: fx.Node) -> Reading | None:
         return None
     if name == "hardtanh" and (given["min_val"], given["max_val"]) != (0, 6):
         return None
+    if name == "elu" and not isinstance(given["inplace"], bool):  # it is `elu_`'s scale
+        return None
+    slope = float(given.get("negative_slope", given.get("alpha", 0)))
     name = "relu6" if name == "hardtanh" else "gelu_tanh" if given.get("approximate") == "tanh" else name
     in_place = bool(given.get("inplace")) or called.endswith("_")
-    return Reading("activation", Activation(name, float(given.get("negative_slope", 0))), {"x": node.args[0]}, in_place)
+    return Reading("activation", Activation(name, slope), {"x": node.args[0]}, in_place)
 
 
 def _takes_two_maps(node: fx.Node) -> bool:

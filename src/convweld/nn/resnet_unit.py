@@ -12,10 +12,12 @@ from convweld.nn._direct import Sketch
 from convweld.nn._layers import is_watched, marked_norm, per_axis, read_window, spans_ranks
 from convweld.ops.common.sizes import output_sides
 from convweld.ops.conv.problem import Window
-from convweld.ops.elementwise.activations import ACTIVATIONS, Activation, activate
+from convweld.ops.elementwise.activations import Activation, activate
 from convweld.runtime.context import state
 from convweld.runtime.errors import InputError
 from convweld.runtime.torch_compat import has_global_hooks, is_transformed_while_compiling
+
+_ACTIVATIONS = ("relu", "relu6", "silu", "hardswish", "gelu", "gelu_tanh", "leaky_relu")
 
 
 def _check_positive(name: str, value: Any, *, pairs: bool = False) -> None:
@@ -82,8 +84,8 @@ class ResNetUnit(nn.Module):
         _check_positive("kernel_size", kernel_size, pairs=True)
         _check_positive("stride", stride, pairs=True)
         _check_positive("shortcut_stride", shortcut_stride, pairs=True)
-        if act is not None and act not in ACTIVATIONS:
-            raise InputError(f"act: expected one of {', '.join(ACTIVATIONS)} or None, got {act!r}")
+        if act is not None and act not in _ACTIVATIONS:
+            raise InputError(f"act: expected one of {', '.join(_ACTIVATIONS)} or None, got {act!r}")
         if momentum is not None and not (isinstance(momentum, int | float) and 0 <= momentum <= 1):
             raise InputError(f"momentum: expected None or a number from 0 to 1, got {momentum!r}")
         if not (isinstance(eps, int | float) and eps > 0):

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from convweld.graph.nodes import Graph, Node
 from convweld.graph.rewrites.changes import Changes, absorbed
-from convweld.ops.elementwise.activations import ACTIVATIONS, SQUASHES, Activation
+from convweld.ops.elementwise.activations import SQUASHES, Activation
 from convweld.ops.norm.problem import Tail
 
 _NETWORK = ("activation", "conv", "activation", "conv", "mean")  # from the product back to the map
@@ -41,7 +41,7 @@ def _matched(graph: Graph, product: Node, x: str, factors: str) -> Changes:
     _, reduce, act, expand, squash = network
     if not (_is_linear(reduce) and _is_linear(expand)):
         return {}
-    if act.settings.name not in ACTIVATIONS or squash.settings.name not in SQUASHES:
+    if squash.settings.name not in SQUASHES:
         return {}
     inputs = dict(norm.inputs)
     for name, conv in ("reduce", reduce), ("expand", expand):

@@ -2,14 +2,13 @@
 
 from convweld.graph.nodes import Graph
 from convweld.graph.rewrites.changes import Changes, absorbed
-from convweld.ops.elementwise.activations import ACTIVATIONS
 
 
 def activation(graph: Graph) -> Changes:
     """One straight after the norm, or one after its add."""
     changes: Changes = {}
     for node in graph.nodes:
-        if node.op == "activation" and node.settings.name in ACTIVATIONS:
+        if node.op == "activation":
             norm = graph.private(node.inputs["x"], "normalize")
             if norm and norm.parts[-1].op in ("norm", "add"):
                 place = "act" if norm.parts[-1].op == "norm" else "after"

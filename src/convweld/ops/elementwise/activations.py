@@ -10,11 +10,10 @@ from torch import Tensor
 
 class Activation(NamedTuple):
     name: str = "none"
-    slope: float = 0.0  # leaky_relu's
+    slope: float = 0.0  # leaky_relu's, or elu's alpha
 
 
-ACTIVATIONS = ("relu", "relu6", "silu", "hardswish", "gelu", "gelu_tanh", "leaky_relu")
-SQUASHES = ("sigmoid", "hardsigmoid")  # which only a gate applies
+SQUASHES = ("sigmoid", "hardsigmoid")  # those that may end a gate
 # One bit says what these do to a gradient.
 MASKED = ("relu", "relu6", "leaky_relu")
 # And these stop it or leave it alone, so that doing it twice changes nothing.
@@ -25,6 +24,8 @@ _FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": F.silu,
     "hardswish": F.hardswish,
     "gelu": F.gelu,
+    "mish": F.mish,
+    "tanh": torch.tanh,
     "sigmoid": torch.sigmoid,
     "hardsigmoid": F.hardsigmoid,
 }
@@ -33,6 +34,8 @@ _FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
 def activate(value: Tensor, act: Activation) -> Tensor:
     if act.name == "leaky_relu":
         return F.leaky_relu(value, act.slope)
+    if act.name == "elu":
+        return F.elu(value, act.slope)
     if act.name == "gelu_tanh":
         return F.gelu(value, approximate="tanh")
     return value if act.name == "none" else _FUNCTIONS[act.name](value)

@@ -17,6 +17,23 @@ def _sigmoid(value: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _expm1(value: tl.tensor) -> tl.tensor:
+    """exp(value) − 1 for a value that is not positive. Near zero the difference would cancel, so a series serves."""
+    series = 1.0 / 24 + value * (1.0 / 120 + value * (1.0 / 720 + value * (1.0 / 5040)))
+    series = value + value * value * (0.5 + value * (1.0 / 6 + value * series))
+    return tl.where(value > -0.4, series, tl.exp(value) - 1.0)
+
+
+@triton.jit
+def _mish_terms(value: tl.tensor) -> tl.tuple:
+    """The value, cut off where mish has become the identity; its exponential e; and n = e·(e + 2), for which
+    tanh(softplus(value)) = n / (n + 2)."""
+    value = tl.minimum(value, 20.0, propagate_nan=tl.PropagateNan.ALL)
+    grown = tl.exp(value)
+    return value, grown, grown * (grown + 2.0)
+
+
+@triton.jit
 def activate(value: tl.tensor, ACT: tl.constexpr) -> tl.tensor:
     """ACT is (name, slope). NaN passes through."""
     if ACT[0] == "relu":
@@ -33,6 +50,14 @@ def activate(value: tl.tensor, ACT: tl.constexpr) -> tl.tensor:
         value = 0.5 * value * (1.0 + tl.erf(value * 0.7071067811865476))
     elif ACT[0] == "gelu_tanh":
         value = value * _sigmoid(1.5957691216057308 * value * (1.0 + 0.044715 * value * value))
+    elif ACT[0] == "mish":
+        numerator = _mish_terms(value)[2]
+        value *= numerator / (numerator + 2.0)
+    elif ACT[0] == "elu":
+        value = tl.where(value > 0.0, value, ACT[1] * _expm1(value))
+    elif ACT[0] == "tanh":
+        shrunk = _expm1(-2.0 * tl.abs(value))
+        value = tl.where(value > 0.0, -shrunk, shrunk) / (shrunk + 2.0)
     elif ACT[0] == "sigmoid":
         value = _sigmoid(value)
     elif ACT[0] == "hardsigmoid":
@@ -71,6 +96,14 @@ def through_activation(gradient: tl.tensor, value: tl.tensor, ACT: tl.constexpr)
     elif ACT[0] == "gelu_tanh":
         gate = _sigmoid(1.5957691216057308 * value * (1.0 + 0.044715 * value * value))
         gradient *= gate * (1.0 + value * (1.0 - gate) * 1.5957691216057308 * (1.0 + 0.134145 * value * value))
+    elif ACT[0] == "mish":
+        bounded, grown, numerator = _mish_terms(value)
+        inverse = 1.0 / (numerator + 2.0)
+        gradient *= inverse * (numerator + 4.0 * bounded * (grown * (grown + 1.0) * inverse))
+    elif ACT[0] == "elu":
+        gradient = tl.where(value <= 0.0, gradient * (ACT[1] * tl.exp(value)), gradient)
+    elif ACT[0] == "tanh":
+        gradient *= 4.0 * _sigmoid(2.0 * value) * _sigmoid(-2.0 * value)
     elif ACT[0] == "sigmoid":
         gradient *= _sigmoid(value) * _sigmoid(-value)
     elif ACT[0] == "hardsigmoid":
