@@ -133,6 +133,14 @@ def block(draft, x):
     draft.add("{y} = " + activated(draft, " + ".join((main, other)[:: draft.choice(1, -1)])))
 
 
+def dropped(draft, x):
+    """Channels drop before the activation or after it."""
+    options = draft.choice("0.25", "0.5, inplace=True")
+    before, after = draft.choice((True, False), (False, True), (True, True))
+    value = f"F.dropout2d({activated(draft, normed(draft, x)) if before else normed(draft, x)}, {options})"
+    draft.add("{y} = " + (activated(draft, value) if after else value))
+
+
 def residual(draft, x):
     """Another map is added to a norm's output, and now and then is changed afterwards."""
     z = draft.pick(like=x)
@@ -174,6 +182,7 @@ STEPS = {
     "write": alone("{x}.mul_(0.5)", "{x}[:, :1] = 0.25", "{x}.flatten(1)[:, :3] = 0.5", "{x}.relu_()"),
     "detach": alone("{y} = {x}.detach()"),
     "random": alone("{y} = F.dropout({x}, 0.25)", "{y} = F.dropout2d({x}, 0.25)"),
+    "channel dropout": dropped,
     "drop-path": by_module(lambda channels: StochasticDepth(0.25, "row")),
     "gate": by_module(lambda channels: SqueezeExcitation(channels, 4, nn.SiLU)),
     "loss": with_another("{y} = F.cross_entropy({x}, {z}.detach().softmax(1), reduction='none')[:, None]"),

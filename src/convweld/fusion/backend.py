@@ -8,7 +8,18 @@ from typing import Any
 from torch import fx
 from torch.utils.checkpoint import checkpoint
 
-from convweld.fusion import aliasing, dynamo, frozen_norms, layout, losses, primitives, simplify, sites, standalone
+from convweld.fusion import (
+    aliasing,
+    dropout,
+    dynamo,
+    frozen_norms,
+    layout,
+    losses,
+    primitives,
+    simplify,
+    sites,
+    standalone,
+)
 from convweld.fusion.observer import scope
 from convweld.fusion.partition import partition
 from convweld.nn import _markers
@@ -46,7 +57,8 @@ def _rewrite(module: fx.GraphModule, channels_last: bool, foreign: bool, marks: 
         simplify.mark_stock_layers(graph)
     if not foreign:
         frozen_norms.mark(graph)
-    simplify.drop_idle_dropout(graph)
+    dropout.remove_idle(graph)
+    dropout.split_by_channels(graph)
     simplify.stop_reading_maps(graph)
     roots = aliasing.roots(graph)
     found = primitives.read(graph, roots)

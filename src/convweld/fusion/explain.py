@@ -56,7 +56,7 @@ def _formula(graph: Graph, node: Node) -> str:
         tail.act.name,
         "squeeze-excite" * (node.op == "gate"),
         "max-pool" * bool(tail.pool),
-        "drop-path" * tail.scaled,
+        ("channel dropout" if tail.by_channel else "drop-path") * tail.scaled,
         "add conv-norm shortcut" if tail.residual_normed else "add" * ("residual" in node.inputs),
         tail.after.name,
     ]

@@ -9,7 +9,7 @@ from torch import Tensor, fx
 from convweld.fusion import calls
 from convweld.fusion.aliasing import is_private
 from convweld.fusion.dynamo import example
-from convweld.graph.nodes import SCALAR_ROLES, Add, Node
+from convweld.graph.nodes import SCALAR_ROLES, Add, Node, Scale
 from convweld.nn import _markers
 from convweld.nn._layers import per_axis
 from convweld.ops.common.tensors import is_traced
@@ -102,11 +102,16 @@ def _add(node: fx.Node) -> Reading | None:
 def _product(node: fx.Node) -> Reading | None:
     if not _takes_two_maps(node):
         return None
+    in_place = calls.name_of(node) == "mul_"
+    if node.all_input_nodes[-1].meta.get("drops_channels"):
+        return Reading("scale", Scale(by_channel=True), {"x": node.args[0], "scale": node.args[1]}, in_place)
+    if in_place:
+        return None
     for x, scale in node.args, node.args[::-1]:
         factors = example(scale)
         one_a_sample = all(type(size) is int and size == 1 for size in factors.shape[1:])
         if one_a_sample and not factors.requires_grad and factors.dtype == example(x).dtype:
-            return Reading("scale_samples", None, {"x": x, "scale": scale})
+            return Reading("scale", Scale(), {"x": x, "scale": scale})
     return Reading("multiply", None, {"x": node.args[0], "z": node.args[1]})
 
 
@@ -140,7 +145,7 @@ _READERS: dict[Any, Callable[[fx.Node], Reading | None]] = {
     _markers.batch_norm: _norm,
     **{name + suffix: _activation for name in _ACTIVATIONS for suffix in ("", "_")},
     **dict.fromkeys(("add", "add_", "iadd"), _add),
-    "mul": _product,
+    **dict.fromkeys(("mul", "mul_"), _product),
     "max_pool2d": _max_pool,
     **dict.fromkeys(("mean", "adaptive_avg_pool2d"), _mean),
 }

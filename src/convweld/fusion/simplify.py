@@ -17,7 +17,6 @@ _NORM = dict.fromkeys(("running_mean", "running_var", "weight", "bias")) | {
     "momentum": 0.1,
     "eps": 1e-5,
 }
-_DROPOUT = {"p": 0.5, "training": True, "inplace": False}
 
 
 def _replace(node: fx.Node, new: fx.Node) -> None:
@@ -33,13 +32,6 @@ def mark_opaque(graph: fx.Graph) -> None:
     for node in graph.nodes:
         if not changed.isdisjoint(roots[each] for each in (node, *node.all_input_nodes)):
             node.meta["opaque"] = True
-
-
-def drop_idle_dropout(graph: fx.Graph) -> None:
-    for node in list(graph.nodes):
-        given = calls.bound(node, _DROPOUT) if calls.name_of(node) in ("dropout", "dropout2d") else None
-        if given and (given["training"] is False or given["p"] == 0) and is_map(node.args[0]):
-            _replace(node, node.all_input_nodes[0])
 
 
 def stop_reading_maps(graph: fx.Graph) -> None:

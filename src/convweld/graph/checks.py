@@ -103,7 +103,7 @@ _OUTPUTS: dict[str, Callable[[str, Node, Forms, GraphProblem], Form]] = {
     "norm": _norm,
     "activation": lambda name, node, given, problem: map_form(given["x"].shape, given["x"].dtype),
     "add": _paired,
-    "scale_samples": _paired,
+    "scale": _paired,
     "multiply": _paired,
     "max_pool": _pooled,
     "mean": _mean,
@@ -135,8 +135,10 @@ def _refusal(node: Node, given: Forms) -> str | None:
         return "the add broadcasts"
     if node.op == "add" and (others := {form.dtype for form in given.values()}.difference(FLOATS)):
         return f"no kernel for {others.pop()}"
-    if node.op == "scale_samples" and (given["scale"].shape[0], given["scale"].strides[0]) != (given["x"].shape[0], 1):
-        return "the scale is not one number a sample"
+    if node.op == "scale":
+        samples, each = given["x"].shape[0], given["x"].shape[1] if node.settings.by_channel else 1
+        if (*given["scale"].shape[:2], given["scale"].strides[0]) != (samples, each, each):
+            return "the scale is not one number a sample"
     if any(len(form.shape) == 1 and form.shape[0] > 1 and form.strides != (1,) for form in given.values()):
         return "a per-channel vector is strided"
     if node.op == "norm" and ("running_mean" in given) != ("running_var" in given):

@@ -6,7 +6,7 @@ A graph starts out in primitives, whose roles and settings are:
     norm            x, weight, bias, running_mean, running_var, counter, momentum, eps    NormSettings
     activation      x                                                                     Activation
     add             x, z                                                                  Add
-    scale_samples   x, scale
+    scale           x, scale          (factors that need no gradient)                     Scale
     max_pool        x                                                                     MaxPool
     mean            x                 (over all of a map's pixels)
     multiply        x, z
@@ -17,7 +17,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
-PRIMITIVES = ("conv", "norm", "activation", "add", "scale_samples", "max_pool", "mean", "multiply")
+PRIMITIVES = ("conv", "norm", "activation", "add", "scale", "max_pool", "mean", "multiply")
 SCALAR_ROLES = ("momentum", "eps")  # floats that are read at each call
 RUNNING_ROLES = ("running_mean", "running_var", "counter")
 _BATCHED_ROLES = ("x", "z", "scale")
@@ -25,6 +25,10 @@ _BATCHED_ROLES = ("x", "z", "scale")
 
 class Add(NamedTuple):
     keeps_dtype: bool = False  # of x, as `x += z` does
+
+
+class Scale(NamedTuple):
+    by_channel: bool = False  # one factor for each channel of a sample, and not one for all of them
 
 
 class Node(NamedTuple):

@@ -41,7 +41,7 @@ _FUNCTIONS: dict[str, Callable[..., Tensor]] = {
     "norm": batch_norm,
     "activation": lambda act, x: activate(x, act),
     "add": _add,
-    "scale_samples": lambda _, x, scale: x * scale,
+    "scale": lambda _, x, scale: x * scale,
     "max_pool": lambda pool, x: getattr(F, f"max_pool{len(pool.size)}d")(x, *pool),
     "mean": lambda _, x: x.mean(tuple(range(2, x.dim())), keepdim=True),
     "multiply": lambda _, x, z: torch.mul(x, z),

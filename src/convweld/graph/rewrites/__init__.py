@@ -36,6 +36,7 @@ def fuse(graph: Graph, needs_gradient: Collection[str] | None = None) -> Graph:
         tails.activation,
         squeeze_excite.gate,
         tails.pool,
+        tails.scale,
         add.residual,
         tails.activation,
         partial(add.shortcut, needs_gradient=needs_gradient),

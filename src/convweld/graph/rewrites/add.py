@@ -1,4 +1,4 @@
-"""An add joins the pass that applies a norm, with a drop-path before it and the norm of what is added."""
+"""An add joins the pass that applies a norm, with the norm of what is added."""
 
 from collections.abc import Collection
 from typing import NamedTuple
@@ -10,7 +10,6 @@ from convweld.ops.norm.problem import Tail
 
 class _Side(NamedTuple):
     norm: Node
-    scaling: Node | None
     other: str
 
 
@@ -41,10 +40,9 @@ def _keeps_collectives_in_order(graph: Graph, side: _Side, add: Node) -> bool:
 def _sides(graph: Graph, add: Node) -> list[_Side]:
     found = []
     for own, other in ("x", "z"), ("z", "x"):
-        scaling = graph.private(add.inputs[own], "scale_samples")
-        norm = graph.private(scaling.inputs["x"] if scaling else add.inputs[own], "normalize")
+        norm = graph.private(add.inputs[own], "normalize")
         if norm and not norm.settings.pool:
-            found.append(_Side(norm, scaling, add.inputs[other]))
+            found.append(_Side(norm, add.inputs[other]))
     return [side for side in found if _keeps_collectives_in_order(graph, side, add)]
 
 
@@ -53,12 +51,10 @@ def residual(graph: Graph) -> Changes:
     for add in graph.nodes:
         if add.op == "add" and (sides := _sides(graph, add)):
             # The main path is the one that could least be a shortcut.
-            norm, scaling, other = max(
-                sides, key=lambda side: (bool(side.scaling), _depth(graph, side.norm), len(side.norm.parts))
+            norm, other = max(
+                sides, key=lambda side: (side.norm.settings.scaled, _depth(graph, side.norm), len(side.norm.parts))
             )
-            inputs = {**norm.inputs, "residual": other} | ({"sample_scale": scaling.inputs["scale"]} if scaling else {})
-            tail = norm.settings._replace(scaled=bool(scaling))
-            changes |= merged(norm, *filter(None, [scaling]), add, inputs=inputs, settings=tail)
+            changes |= merged(norm, add, inputs={**norm.inputs, "residual": other})
     return changes
 
 

@@ -16,7 +16,11 @@ def _next_convolution(graph: Graph, norm: Node) -> Node | None:
     """The one reader of a norm's output, if that is a convolution and the norm's tail is only an activation."""
     readers, tail = graph.readers.get(norm.output, []), norm.settings.tail
     follows = len(readers) == 1 and readers[0][0].op in ("product", "gram")
-    return readers[0][0] if follows and tail.act.name != "none" and not (tail.residual or tail.pool) else None
+    return (
+        readers[0][0]
+        if follows and tail.act.name != "none" and not (tail.residual or tail.pool or tail.scaled)
+        else None
+    )
 
 
 def _is_narrow(graph: Graph, norm: Node, known: Known) -> bool:

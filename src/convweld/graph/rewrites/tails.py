@@ -1,18 +1,28 @@
-"""An activation or a max-pool joins the pass that applies a norm."""
+"""An activation, a max-pool, a drop-path or a dropout of channels joins the pass that applies a norm."""
 
 from convweld.graph.nodes import Graph
 from convweld.graph.rewrites.changes import Changes, absorbed
 
 
 def activation(graph: Graph) -> Changes:
-    """One straight after the norm, or one after its add."""
+    """One straight after the norm, or one after its scale or its add."""
     changes: Changes = {}
     for node in graph.nodes:
         if node.op == "activation":
             norm = graph.private(node.inputs["x"], "normalize")
-            if norm and norm.parts[-1].op in ("norm", "add"):
+            if norm and norm.parts[-1].op in ("norm", "scale", "add"):
                 place = "act" if norm.parts[-1].op == "norm" else "after"
                 changes |= absorbed(graph, norm, node, settings=norm.settings._replace(**{place: node.settings}))
+    return changes
+
+
+def scale(graph: Graph) -> Changes:
+    changes: Changes = {}
+    for node in graph.nodes:
+        if node.op == "scale" and (norm := graph.private(node.inputs["x"], "normalize")) and not norm.settings.pool:
+            inputs = {**norm.inputs, "sample_scale": node.inputs["scale"]}
+            tail = norm.settings._replace(scaled=True, by_channel=node.settings.by_channel)
+            changes |= absorbed(graph, norm, node, inputs=inputs, settings=tail)
     return changes
 
 

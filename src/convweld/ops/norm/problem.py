@@ -27,6 +27,7 @@ class Tail(NamedTuple):
 
     act: Activation = Activation()
     scaled: bool = False  # by one factor a sample, as in drop-path
+    by_channel: bool = False  # or by one for each of its channels, as in Dropout2d
     residual: torch.dtype | None = None
     residual_normed: bool = False  # the residual has a norm of its own, applied on the way
     after: Activation = Activation()

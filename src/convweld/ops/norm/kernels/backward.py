@@ -8,6 +8,7 @@ from convweld.ops.common.kernels import aligned, narrow, pitch_of, program_tile
 from convweld.ops.elementwise.kernels.activations import activate, through_activation, through_mask
 from convweld.ops.elementwise.kernels.masks import load_mask
 from convweld.ops.norm.kernels.statistics import COUNT, INVERSE_DEVIATION, SCALE, load_norm, normalize, per_channel
+from convweld.ops.norm.kernels.tail import load_scale
 from convweld.runtime.launcher import Unaligned, kernel
 
 
@@ -27,6 +28,7 @@ def _through_tail(
     sample_rows: tl.tensor,
     ACT: tl.constexpr,
     AFTER: tl.constexpr,
+    BY_CHANNEL: tl.constexpr,
     RESIDUAL_NORMED: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
     """One tile's gradient at the norm's output and y; then its gradient at the add and the residual's own y.
@@ -40,7 +42,7 @@ def _through_tail(
     normed = normalize(y, norm)
     sample_scale = 1.0
     if sample_scale_ptr is not None:
-        sample_scale = tl.load(sample_scale_ptr + row // sample_rows, mask=row < rows, other=0.0).to(tl.float32)
+        sample_scale = load_scale(sample_scale_ptr, row, rows, channel, channels, sample_rows, BY_CHANNEL)
     residual_y = y
     if residual_ptr is not None:
         residual_y = tl.load(residual_ptr + offset, mask=inside, other=0.0).to(tl.float32)
@@ -48,6 +50,8 @@ def _through_tail(
         at_add = through_activation(at_add, activate(normed, ACT) * sample_scale + residual, AFTER)
     elif mask_ptr is not None:
         at_add = through_mask(at_add, load_mask(mask_ptr, row, rows, channels, channel.shape[1]), AFTER)
+    else:
+        at_add = through_activation(at_add, activate(normed, ACT) * sample_scale, AFTER)
     return through_activation(at_add * sample_scale, normed, ACT), y, at_add, residual_y
 
 
@@ -78,6 +82,7 @@ def norm_gradient_sums(
     STAGES: tl.constexpr,
     ACT: tl.constexpr,
     AFTER: tl.constexpr,
+    BY_CHANNEL: tl.constexpr,
     ALIGN: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
     BLOCK_CHANNELS: tl.constexpr,
@@ -95,7 +100,7 @@ def norm_gradient_sums(
         row = start + tl.arange(0, BLOCK_ROWS)[:, None]
         at_norm, y, at_add, residual_y = _through_tail(
             gradient_ptr, y_ptr, norm, residual_ptr, residual_norm, sample_scale_ptr, mask_ptr,
-            row, rows, channel, channels, sample_rows, ACT, AFTER, NORMED,
+            row, rows, channel, channels, sample_rows, ACT, AFTER, BY_CHANNEL, NORMED,
         )  # fmt: skip
         plain += at_norm
         centred += at_norm * (y - norm[0])
@@ -188,6 +193,7 @@ def norm_input_gradient(
     sample_rows: tl.int32,
     ACT: tl.constexpr,
     AFTER: tl.constexpr,
+    BY_CHANNEL: tl.constexpr,
     OUT_PITCH: tl.constexpr,
     ALIGN: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
@@ -204,7 +210,7 @@ def norm_input_gradient(
     residual_norm = load_norm(residual_statistics_ptr, channel, channels) if NORMED else norm
     at_norm, y, at_add, residual_y = _through_tail(
         gradient_ptr, y_ptr, norm, residual_ptr, residual_norm, sample_scale_ptr, mask_ptr,
-        row, rows, channel, channels, sample_rows, ACT, AFTER, NORMED,
+        row, rows, channel, channels, sample_rows, ACT, AFTER, BY_CHANNEL, NORMED,
     )  # fmt: skip
     inside = (row < rows) & (channel < channels)
     offset = row.to(tl.int64) * channels + channel

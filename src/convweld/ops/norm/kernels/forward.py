@@ -7,6 +7,7 @@ from convweld.ops.common.kernels import aligned, merge_moments, narrow, pitch_of
 from convweld.ops.elementwise.kernels.activations import activate, is_flat
 from convweld.ops.elementwise.kernels.masks import store_mask
 from convweld.ops.norm.kernels.statistics import COUNT, INVERSE_DEVIATION, MEAN, SCALE, SHIFT, load_norm, normalize
+from convweld.ops.norm.kernels.tail import load_scale
 from convweld.runtime.launcher import Unaligned, kernel
 
 
@@ -178,6 +179,7 @@ def norm_apply(
     sample_rows: tl.int32,
     ACT: tl.constexpr,
     AFTER: tl.constexpr,
+    BY_CHANNEL: tl.constexpr,
     OUT_PITCH: tl.constexpr,
     ALIGN: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
@@ -193,7 +195,7 @@ def norm_apply(
     y = tl.load(y_ptr + offset, mask=inside, other=0.0).to(tl.float32)
     value = activate(normalize(y, load_norm(statistics_ptr, channel, channels)), ACT)
     if sample_scale_ptr is not None:
-        value *= tl.load(sample_scale_ptr + row // sample_rows, mask=row < rows, other=0.0).to(tl.float32)
+        value *= load_scale(sample_scale_ptr, row, rows, channel, channels, sample_rows, BY_CHANNEL)
     if residual_ptr is not None:
         residual = tl.load(residual_ptr + offset, mask=inside, other=0.0).to(tl.float32)
         if residual_statistics_ptr is not None:
