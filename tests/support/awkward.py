@@ -42,7 +42,7 @@ def models():
     yield MBConv(MBConvConfig(3, 5, 1, 8, 8, 1), 0.5, nn.BatchNorm2d), 8, HALF
     yield nn.Sequential(nn.BatchNorm2d(33), nn.GELU(), SqueezeExcitation(33, 3), SqueezeExcitation(33, 5)), 33, FLOAT
     yield cw.nn.ResNetUnit(33, 7, 3, 2), 33, FLOAT
-    yield nn.Sequential(nn.BatchNorm2d(33), nn.Dropout2d()), 33, HALF
+    yield nn.Sequential(nn.BatchNorm2d(33), nn.PReLU(33), nn.Dropout2d(), nn.PReLU()), 33, HALF
 
 
 # Input, filters, taps, stride, padding, dilation and dtype.

@@ -133,6 +133,18 @@ def block(draft, x):
     draft.add("{y} = " + activated(draft, " + ".join((main, other)[:: draft.choice(1, -1)])))
 
 
+def learned(draft, x):
+    """A PReLU after a norm, and now and then another after an add."""
+
+    def prelu(value):
+        module = nn.PReLU(draft.choice(1, draft.channels(x)))
+        nn.init.uniform_(module.weight, -0.5, 0.5)
+        return f"{draft.module(module.requires_grad_(draft.choice(True, True, False)))}({value})"
+
+    value = prelu(f"{norm(draft, draft.channels(x))}({x})")
+    draft.add("{y} = " + (prelu(f"{value} + {draft.pick(like=x)}") if draft.choice(False, True) else value))
+
+
 def dropped(draft, x):
     """Channels drop before the activation or after it."""
     options = draft.choice("0.25", "0.5, inplace=True")
@@ -182,6 +194,7 @@ STEPS = {
     "write": alone("{x}.mul_(0.5)", "{x}[:, :1] = 0.25", "{x}.flatten(1)[:, :3] = 0.5", "{x}.relu_()"),
     "detach": alone("{y} = {x}.detach()"),
     "random": alone("{y} = F.dropout({x}, 0.25)", "{y} = F.dropout2d({x}, 0.25)"),
+    "prelu": learned,
     "channel dropout": dropped,
     "drop-path": by_module(lambda channels: StochasticDepth(0.25, "row")),
     "gate": by_module(lambda channels: SqueezeExcitation(channels, 4, nn.SiLU)),

@@ -53,12 +53,12 @@ def _formula(graph: Graph, node: Node) -> str:
     steps = [
         "conv" * bool(graph.made_by(node.inputs["y"], "product")),
         "norm",
-        tail.act.name,
+        tail.act.name.removesuffix("_shared"),
         "squeeze-excite" * (node.op == "gate"),
         "max-pool" * bool(tail.pool),
         ("channel dropout" if tail.by_channel else "drop-path") * tail.scaled,
         "add conv-norm shortcut" if tail.residual_normed else "add" * ("residual" in node.inputs),
-        tail.after.name,
+        tail.after.name.removesuffix("_shared"),
     ]
     return ", ".join(step for step in steps if step not in ("", "none"))
 

@@ -85,6 +85,16 @@ def _activation(node: fx.Node) -> Reading | None:
     return Reading("activation", Activation(name, slope), {"x": node.args[0]}, in_place)
 
 
+def _prelu(node: fx.Node) -> Reading | None:
+    """Under autocast it may narrow its input, which no other activation does. It then stays with PyTorch."""
+    weight = (calls.bound(node, {"weight": None}) or {}).get("weight")
+    slopes, x = example(weight), example(node.args[0])
+    if not (is_traced(slopes) and slopes.dim() == 1 and slopes.device == x.device and example(node).dtype == x.dtype):
+        return None
+    name = "prelu_shared" if slopes.shape[0] == 1 else "prelu"
+    return Reading("activation", Activation(name), {"x": node.args[0], "slopes": weight})
+
+
 def _takes_two_maps(node: fx.Node) -> bool:
     both = len(node.args) == 2 and not node.kwargs and all(map(is_map, node.args))
     return both and example(node.args[0]).device == example(node.args[1]).device
@@ -144,6 +154,7 @@ _READERS: dict[Any, Callable[[fx.Node], Reading | None]] = {
     _markers.convolution: _conv,
     _markers.batch_norm: _norm,
     **{name + suffix: _activation for name in _ACTIVATIONS for suffix in ("", "_")},
+    "prelu": _prelu,
     **dict.fromkeys(("add", "add_", "iadd"), _add),
     **dict.fromkeys(("mul", "mul_"), _product),
     "max_pool2d": _max_pool,

@@ -4,7 +4,7 @@ A graph starts out in primitives, whose roles and settings are:
 
     conv            x, weight, bias                                                       Window
     norm            x, weight, bias, running_mean, running_var, counter, momentum, eps    NormSettings
-    activation      x                                                                     Activation
+    activation      x, slopes                                                             Activation
     add             x, z                                                                  Add
     scale           x, scale          (factors that need no gradient)                     Scale
     max_pool        x                                                                     MaxPool

@@ -39,7 +39,7 @@ def _add(settings: Add, x: Tensor, z: Tensor) -> Tensor:
 _FUNCTIONS: dict[str, Callable[..., Tensor]] = {
     "conv": convolve,
     "norm": batch_norm,
-    "activation": lambda act, x: activate(x, act),
+    "activation": lambda act, x, slopes=None: activate(x, act, slopes),
     "add": _add,
     "scale": lambda _, x, scale: x * scale,
     "max_pool": lambda pool, x: getattr(F, f"max_pool{len(pool.size)}d")(x, *pool),

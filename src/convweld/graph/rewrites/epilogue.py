@@ -23,7 +23,7 @@ def frozen_norm(graph: Graph, known: Known) -> Changes:
         if not conv or norm.settings.batch_statistics or norm.differentiable or norm.tail.scaled or norm.tail.pool:
             continue
         problem = replace(conv.settings, epilogue=norm)
-        if problem.is_depthwise:
+        if problem.is_depthwise or norm.tail.learns:
             continue
         kernel, reason = registry.choose(passes.OP, "forward", problem, known.requested_backend, strict=False)
         if kernel.backend != "triton":

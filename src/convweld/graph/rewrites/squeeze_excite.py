@@ -41,7 +41,7 @@ def _matched(graph: Graph, product: Node, x: str, factors: str) -> Changes:
     _, reduce, act, expand, squash = network
     if not (_is_linear(reduce) and _is_linear(expand)):
         return {}
-    if squash.settings.name not in SQUASHES:
+    if squash.settings.name not in SQUASHES or act.settings.is_learned or norm.settings.learns:
         return {}
     inputs = dict(norm.inputs)
     for name, conv in ("reduce", reduce), ("expand", expand):

@@ -12,7 +12,9 @@ def activation(graph: Graph) -> Changes:
             norm = graph.private(node.inputs["x"], "normalize")
             if norm and norm.parts[-1].op in ("norm", "scale", "add"):
                 place = "act" if norm.parts[-1].op == "norm" else "after"
-                changes |= absorbed(graph, norm, node, settings=norm.settings._replace(**{place: node.settings}))
+                slopes = {f"{place}_slopes": node.inputs["slopes"]} if node.settings.is_learned else {}
+                tail = norm.settings._replace(**{place: node.settings})
+                changes |= absorbed(graph, norm, node, inputs={**norm.inputs, **slopes}, settings=tail)
     return changes
 
 
@@ -29,6 +31,7 @@ def scale(graph: Graph) -> Changes:
 def pool(graph: Graph) -> Changes:
     changes: Changes = {}
     for node in graph.nodes:
-        if node.op == "max_pool" and node.settings.is_small and (norm := graph.private(node.inputs["x"], "normalize")):
+        norm = graph.private(node.inputs["x"], "normalize") if node.op == "max_pool" else None
+        if norm and node.settings.is_small and not norm.settings.learns:
             changes |= absorbed(graph, norm, node, settings=norm.settings._replace(pool=node.settings))
     return changes

@@ -103,9 +103,15 @@ def through_norm(tasks: Backward, node: Node, problem: NormProblem, gradient: st
     reads = {**node.inputs, "gradient": gradient, "residual": residual if tail.rereads_residual else None}
     reads["mask"] = tasks.value(f"{node.output}.mask", problem.mask) if tail.keeps_mask else None
     sums = {role.replace("statistics", "sums"): f"{norm.output}.sums" for role, norm in norms.items()}
+    learning = [place for place in ("act", "after") if tasks.needs(node.inputs.get(f"{place}_slopes"))]
+    sums |= {f"{place}_sums": f"{node.output}.{place}_sums" for place in learning}
     before = len(tasks.tasks)
-    if any(needs_sums(tasks, norm) for norm in norms.values()):
+    if learning or any(needs_sums(tasks, norm) for norm in norms.values()):
         tasks.task(node, OP, "sums", problem, reads, sums)
+    for place in learning:
+        found = tasks.new_gradient(slopes := node.inputs[f"{place}_slopes"])
+        tasks.task(node, OP, f"{place}_gradient", problem, {"sums": sums[f"{place}_sums"]}, {"slopes_gradient": found})
+        tasks.give(node, slopes, found)
     # The later norm first, as in the reference, since ranks must agree on the order of their collectives.
     for role, norm in sorted(norms.items(), key=lambda item: -tasks.graph.positions[item[1].output]):
         reads[role.replace("statistics", "terms")] = terms(tasks, norm, f"{norm.output}.sums")

@@ -12,6 +12,11 @@ class Activation(NamedTuple):
     name: str = "none"
     slope: float = 0.0  # leaky_relu's, or elu's alpha
 
+    @property
+    def is_learned(self) -> bool:
+        """Whether its slopes are a tensor: one for each channel, or one that they share."""
+        return self.name in ("prelu", "prelu_shared")
+
 
 SQUASHES = ("sigmoid", "hardsigmoid")  # those that may end a gate
 # One bit says what these do to a gradient.
@@ -31,7 +36,9 @@ _FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
 }
 
 
-def activate(value: Tensor, act: Activation) -> Tensor:
+def activate(value: Tensor, act: Activation, slopes: Tensor | None = None) -> Tensor:
+    if slopes is not None:
+        return F.prelu(value, slopes)
     if act.name == "leaky_relu":
         return F.leaky_relu(value, act.slope)
     if act.name == "elu":

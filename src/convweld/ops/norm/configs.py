@@ -32,7 +32,7 @@ def elementwise_tile(problem: NormProblem) -> Tile:
 def sums_tile(problem: NormProblem) -> Tile:
     """As many programs as stay resident, which the registers of each kind of tail decide."""
     tail = problem.tail
-    if tail.rereads_residual:
+    if tail.rereads_residual or tail.learns or tail.by_channel:
         return Tile(1024, 128, programs_per_processor=4)
     if tail.keeps_mask:
         return Tile(2048, 256, programs_per_processor=4)
@@ -49,6 +49,11 @@ def lay_out(problem: NormProblem, rows: int, tile: Tile) -> Layout:
         resident = tile.programs_per_processor * problem.device.processors
         row_programs = min(row_programs, max(1, resident // channel_tiles))
     return Layout(block_rows, block_channels, problem.device.warps(tile.threads), (row_programs, channel_tiles))
+
+
+def slope_block(problem: NormProblem, slopes: int) -> tuple[int, int]:
+    """(parts, slopes) of a program that adds up a PReLU's gradient. One program takes all parts of a shared slope."""
+    return (16384 if problem.device.is_gpu else 16, 1) if slopes == 1 else finalize_block(problem)
 
 
 def finalize_block(problem: NormProblem) -> tuple[int, int]:

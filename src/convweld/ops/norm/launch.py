@@ -1,4 +1,4 @@
-"""Batch norm's plans: three forward, and three backward."""
+"""Batch norm's plans, forward and backward."""
 
 from functools import partial
 from typing import Any
@@ -6,9 +6,15 @@ from typing import Any
 from torch import Tensor
 
 from convweld.ops.common.sizes import alignment, ceil_div
+from convweld.ops.elementwise.activations import Activation
 from convweld.ops.elementwise.kernels.masks import norm_mask_gradient
 from convweld.ops.norm import configs, ranks
-from convweld.ops.norm.kernels.backward import norm_gradient_finalize, norm_gradient_sums, norm_input_gradient
+from convweld.ops.norm.kernels.backward import (
+    norm_gradient_finalize,
+    norm_gradient_sums,
+    norm_input_gradient,
+    norm_slope_gradient,
+)
 from convweld.ops.norm.kernels.forward import norm_apply, norm_finalize, norm_merge, norm_moments
 from convweld.ops.norm.problem import NormProblem
 from convweld.runtime.launcher import Launch
@@ -16,7 +22,7 @@ from convweld.runtime.memory import Form, map_form, table_form
 from convweld.runtime.steps import Length, Plan, Step
 
 # What the kernels read of a tail, in their order.
-_TAIL = ("y", "statistics", "residual", "residual_statistics", "sample_scale")
+_TAIL = ("y", "statistics", "residual", "residual_statistics", "sample_scale", "act_slopes", "after_slopes")
 PARAMETER_GRADIENTS = ("conv_bias_gradient", "weight_gradient", "bias_gradient")
 
 
@@ -91,13 +97,39 @@ def forward(problem: NormProblem) -> Plan:
     return _single(_elementwise(norm_apply, problem), _TAIL, ("mask", "out"), buffers)
 
 
+def _summing(problem: NormProblem) -> Launch:
+    batch, _, height, width = problem.output
+    return over_rows(norm_gradient_sums, problem, batch * height * width, configs.sums_tile(problem))
+
+
 def sums(problem: NormProblem) -> Plan:
-    """Per-channel parts for this norm and for the residual's. After a pool, y is that of the winners."""
-    batch, channels, height, width = problem.output
-    launch = over_rows(norm_gradient_sums, problem, batch * height * width, configs.sums_tile(problem))
-    writes, form = ("sums", "residual_sums"), table_form(launch.arguments["parts"], 2, channels)
-    buffers = dict.fromkeys(writes[: 1 + problem.tail.residual_normed], form)
+    """Per-channel parts for this norm, the residual's and each PReLU. After a pool, y is that of the winners."""
+    launch, tail, channels = _summing(problem), problem.tail, problem.channels
+    writes, parts = ("sums", "residual_sums", "act_sums", "after_sums"), launch.arguments["parts"]
+    buffers = dict.fromkeys(writes[: 1 + tail.residual_normed], table_form(parts, 2, channels))
+    for role, act in zip(writes[2:], (tail.act, tail.after), strict=True):
+        if act.is_learned:
+            buffers[role] = table_form(parts, channels)
     return _single(launch, ("gradient", *_TAIL, "mask"), writes, buffers)
+
+
+def _slope_gradient(problem: NormProblem, act: Activation) -> Plan:
+    slopes = 1 if act.name == "prelu_shared" else problem.channels
+    block_parts, block_slopes = configs.slope_block(problem, slopes)
+    launch = Launch(
+        norm_slope_gradient, problem.device, (ceil_div(slopes, block_slopes),),
+        parts=_summing(problem).arguments["parts"] * problem.channels // slopes, slopes=slopes,
+        BLOCK_PARTS=block_parts, BLOCK_SLOPES=block_slopes, num_warps=problem.device.warps(256),
+    )  # fmt: skip
+    return _single(launch, ("sums",), ("slopes_gradient",), {})
+
+
+def act_gradient(problem: NormProblem) -> Plan:
+    return _slope_gradient(problem, problem.tail.act)
+
+
+def after_gradient(problem: NormProblem) -> Plan:
+    return _slope_gradient(problem, problem.tail.after)
 
 
 def terms(problem: NormProblem) -> Plan:

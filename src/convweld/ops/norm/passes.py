@@ -23,7 +23,8 @@ def _reference(problem: NormProblem) -> Callable[..., Any]:
     return reference.batch_norm
 
 
-for _stage in ("moments", "statistics", "forward", "sums", "terms", "input_gradient", "mask_gradient"):
+_BACKWARD = ("sums", "terms", "input_gradient", "mask_gradient", "act_gradient", "after_gradient")
+for _stage in ("moments", "statistics", "forward", *_BACKWARD):
     _ours = Deferred(f"convweld.ops.norm.launch:{_stage}")
     registry.register(Kernel(OP, _stage, "triton", f"norm_{_stage}", _ours, FLOATS, refuses=refusals))
 # The reference is the whole norm, and autograd differentiates it.

@@ -34,6 +34,11 @@ class Tail(NamedTuple):
     pool: MaxPool | None = None
 
     @property
+    def learns(self) -> bool:
+        """Whether an activation has slopes, which only the norm's own kernels read."""
+        return self.act.is_learned or self.after.is_learned
+
+    @property
     def keeps_mask(self) -> bool:
         """Whether forward keeps a bit an element, so that backward need not read the residual."""
         return self.after.name in MASKED and not self.residual_normed

@@ -34,14 +34,16 @@ def _mish_terms(value: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
-def activate(value: tl.tensor, ACT: tl.constexpr) -> tl.tensor:
-    """ACT is (name, slope). NaN passes through."""
+def activate(value: tl.tensor, ACT: tl.constexpr, slopes: tl.tensor = None) -> tl.tensor:
+    """ACT is (name, slope), and `slopes` are a PReLU's. NaN passes through."""
     if ACT[0] == "relu":
         value = tl.maximum(value, 0.0, propagate_nan=tl.PropagateNan.ALL)
     elif ACT[0] == "relu6":
         value = tl.clamp(value, 0.0, 6.0, propagate_nan=tl.PropagateNan.ALL)
     elif ACT[0] == "leaky_relu":
         value = tl.where(value > 0.0, value, value * ACT[1])
+    elif ACT[0] == "prelu" or ACT[0] == "prelu_shared":
+        value = tl.where(value > 0.0, value, value * slopes)
     elif ACT[0] == "silu":
         value = value * _sigmoid(value)
     elif ACT[0] == "hardswish":
@@ -83,7 +85,7 @@ def through_mask(gradient: tl.tensor, flat: tl.tensor, ACT: tl.constexpr) -> tl.
 
 
 @triton.jit
-def through_activation(gradient: tl.tensor, value: tl.tensor, ACT: tl.constexpr) -> tl.tensor:
+def through_activation(gradient: tl.tensor, value: tl.tensor, ACT: tl.constexpr, slopes: tl.tensor = None) -> tl.tensor:
     """The gradient at an activation's input `value`."""
     if ACT[0] == "silu":
         gate = _sigmoid(value)
@@ -108,6 +110,8 @@ def through_activation(gradient: tl.tensor, value: tl.tensor, ACT: tl.constexpr)
         gradient *= _sigmoid(value) * _sigmoid(-value)
     elif ACT[0] == "hardsigmoid":
         gradient = tl.where(tl.abs(value) < 3.0, gradient * (1.0 / 6.0), 0.0)
+    elif ACT[0] == "prelu" or ACT[0] == "prelu_shared":
+        gradient = tl.where(value > 0.0, gradient, gradient * slopes)
     elif ACT[0] != "none":
         gradient = through_mask(gradient, is_flat(value, ACT), ACT)
     return gradient

@@ -8,7 +8,7 @@ from convweld.ops.common.kernels import aligned, narrow, pitch_of, program_tile
 from convweld.ops.elementwise.kernels.activations import activate, through_activation, through_mask
 from convweld.ops.elementwise.kernels.masks import load_mask
 from convweld.ops.norm.kernels.statistics import COUNT, INVERSE_DEVIATION, SCALE, load_norm, normalize, per_channel
-from convweld.ops.norm.kernels.tail import load_scale
+from convweld.ops.norm.kernels.tail import load_scale, load_slopes
 from convweld.runtime.launcher import Unaligned, kernel
 
 
@@ -20,6 +20,7 @@ def _through_tail(
     residual_ptr: tl.tensor,
     residual_norm: tl.tuple,
     sample_scale_ptr: tl.tensor,
+    slopes: tl.tuple,
     mask_ptr: tl.tensor,
     row: tl.tensor,
     rows: tl.tensor,
@@ -30,29 +31,31 @@ def _through_tail(
     AFTER: tl.constexpr,
     BY_CHANNEL: tl.constexpr,
     RESIDUAL_NORMED: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
-    """One tile's gradient at the norm's output and y; then its gradient at the add and the residual's own y.
+) -> tl.tuple:
+    """One tile's gradient at the norm's output and y; then its gradient at the add and the residual's own y; and each
+    element's term in the gradients of two PReLUs' slopes.
 
     Activations are recomputed from y, which is read anyway. Gradients outside the map are zero.
     """
     inside = (row < rows) & (channel < channels)
     offset = row.to(tl.int64) * channels + channel
-    at_add = tl.load(gradient_ptr + offset, mask=inside, other=0.0).to(tl.float32)
+    at_out = tl.load(gradient_ptr + offset, mask=inside, other=0.0).to(tl.float32)
     y = tl.load(y_ptr + offset, mask=inside, other=0.0).to(tl.float32)
     normed = normalize(y, norm)
     sample_scale = 1.0
     if sample_scale_ptr is not None:
         sample_scale = load_scale(sample_scale_ptr, row, rows, channel, channels, sample_rows, BY_CHANNEL)
-    residual_y = y
+    residual_y, summed = y, activate(normed, ACT, slopes[0]) * sample_scale
     if residual_ptr is not None:
         residual_y = tl.load(residual_ptr + offset, mask=inside, other=0.0).to(tl.float32)
-        residual = normalize(residual_y, residual_norm) if RESIDUAL_NORMED else residual_y
-        at_add = through_activation(at_add, activate(normed, ACT) * sample_scale + residual, AFTER)
-    elif mask_ptr is not None:
-        at_add = through_mask(at_add, load_mask(mask_ptr, row, rows, channels, channel.shape[1]), AFTER)
+        summed += normalize(residual_y, residual_norm) if RESIDUAL_NORMED else residual_y
+    if mask_ptr is not None:
+        at_add = through_mask(at_out, load_mask(mask_ptr, row, rows, channels, channel.shape[1]), AFTER)
     else:
-        at_add = through_activation(at_add, activate(normed, ACT) * sample_scale, AFTER)
-    return through_activation(at_add * sample_scale, normed, ACT), y, at_add, residual_y
+        at_add = through_activation(at_out, summed, AFTER, slopes[1])
+    at_act = at_add * sample_scale
+    at_slopes = (tl.where(normed > 0.0, 0.0, at_act * normed), tl.where(summed > 0.0, 0.0, at_out * summed))
+    return through_activation(at_act, normed, ACT, slopes[0]), y, at_add, residual_y, at_slopes
 
 
 @triton.jit
@@ -64,6 +67,15 @@ def _store_sums(
     tl.store(at + channels, tl.sum(centred, 0, keep_dims=True), mask=channel < channels)
 
 
+@triton.jit
+def _store_slope_sums(
+    sums_ptr: tl.tensor, part: tl.tensor, channel: tl.tensor, channels: tl.tensor, sums: tl.tensor
+) -> None:
+    if sums_ptr is not None:
+        at = sums_ptr + part.to(tl.int64) * channels + channel
+        tl.store(at, tl.sum(sums, 0, keep_dims=True), mask=channel < channels)
+
+
 @kernel
 def norm_gradient_sums(
     gradient_ptr: tl.tensor,
@@ -72,9 +84,13 @@ def norm_gradient_sums(
     residual_ptr: tl.tensor,
     residual_statistics_ptr: tl.tensor,
     sample_scale_ptr: Unaligned,
+    act_slopes_ptr: Unaligned,
+    after_slopes_ptr: Unaligned,
     mask_ptr: tl.tensor,
     sums_ptr: tl.tensor,
     residual_sums_ptr: tl.tensor,
+    act_sums_ptr: tl.tensor,
+    after_sums_ptr: tl.tensor,
     rows: tl.int32,
     channels: tl.int32,
     sample_rows: tl.int32,
@@ -87,19 +103,21 @@ def norm_gradient_sums(
     BLOCK_ROWS: tl.constexpr,
     BLOCK_CHANNELS: tl.constexpr,
 ) -> None:
-    # Reads the gradient, y, and the mask or the residual; writes [parts, 2, channels] sums for each norm. Each program
-    # takes every `parts`-th tile of rows and keeps its sums in registers until the end.
+    # Reads the gradient, y, and the mask or the residual; writes [parts, 2, channels] sums for each norm, and
+    # [parts, channels] for each PReLU. Each program takes every `parts`-th tile of rows and keeps its sums
+    # in registers until the end.
     NORMED: tl.constexpr = residual_statistics_ptr is not None
     channels = aligned(channels, ALIGN)
     part, channel = program_tile(channels, BLOCK_CHANNELS)
     norm = load_norm(statistics_ptr, channel, channels)
     residual_norm = load_norm(residual_statistics_ptr, channel, channels) if NORMED else norm
+    slopes = load_slopes(act_slopes_ptr, after_slopes_ptr, channel, channels, ACT, AFTER)
     plain = tl.zeros((BLOCK_ROWS, BLOCK_CHANNELS), tl.float32)
-    centred, residual_plain, residual_centred = plain, plain, plain
+    centred, residual_plain, residual_centred, act_sums, after_sums = plain, plain, plain, plain, plain
     for start in tl.range(part * BLOCK_ROWS, rows, parts * BLOCK_ROWS, num_stages=STAGES):
         row = start + tl.arange(0, BLOCK_ROWS)[:, None]
-        at_norm, y, at_add, residual_y = _through_tail(
-            gradient_ptr, y_ptr, norm, residual_ptr, residual_norm, sample_scale_ptr, mask_ptr,
+        at_norm, y, at_add, residual_y, at_slopes = _through_tail(
+            gradient_ptr, y_ptr, norm, residual_ptr, residual_norm, sample_scale_ptr, slopes, mask_ptr,
             row, rows, channel, channels, sample_rows, ACT, AFTER, BY_CHANNEL, NORMED,
         )  # fmt: skip
         plain += at_norm
@@ -107,7 +125,13 @@ def norm_gradient_sums(
         if NORMED:
             residual_plain += at_add
             residual_centred += at_add * (residual_y - residual_norm[0])
+        if act_sums_ptr is not None:
+            act_sums += at_slopes[0]
+        if after_sums_ptr is not None:
+            after_sums += at_slopes[1]
     _store_sums(sums_ptr, part, channel, channels, plain, centred)
+    _store_slope_sums(act_sums_ptr, part, channel, channels, act_sums)
+    _store_slope_sums(after_sums_ptr, part, channel, channels, after_sums)
     if NORMED:
         _store_sums(residual_sums_ptr, part, channel, channels, residual_plain, residual_centred)
 
@@ -156,6 +180,26 @@ def norm_gradient_finalize(
     _store_optional(conv_bias_gradient_ptr, channel, channels, scale * bias_gradient)
 
 
+@kernel
+def norm_slope_gradient(
+    sums_ptr: tl.tensor,
+    gradient_ptr: tl.tensor,
+    parts: tl.int32,
+    slopes: tl.int32,
+    BLOCK_PARTS: tl.constexpr,
+    BLOCK_SLOPES: tl.constexpr,
+) -> None:
+    # Adds [parts, slopes] sums in a fixed order, under a megabyte in all. For a slope that the channels share, every
+    # channel's sum counts as a part.
+    slope = tl.program_id(0) * BLOCK_SLOPES + tl.arange(0, BLOCK_SLOPES)
+    totals = tl.zeros((BLOCK_PARTS, BLOCK_SLOPES), tl.float32)
+    for start in range(0, parts, BLOCK_PARTS):
+        part = start + tl.arange(0, BLOCK_PARTS)[:, None]
+        inside = (part < parts) & (slope[None, :] < slopes)
+        totals += tl.load(sums_ptr + part.to(tl.int64) * slopes + slope[None, :], mask=inside, other=0.0)
+    _store_optional(gradient_ptr, slope, slopes, tl.sum(totals, 0))
+
+
 @triton.jit
 def load_terms(terms_ptr: tl.tensor, channel: tl.tensor, channels: tl.tensor) -> tl.tuple:
     """Slope and offset. Frozen statistics have none."""
@@ -182,6 +226,8 @@ def norm_input_gradient(
     residual_ptr: tl.tensor,
     residual_statistics_ptr: tl.tensor,
     sample_scale_ptr: Unaligned,
+    act_slopes_ptr: Unaligned,
+    after_slopes_ptr: Unaligned,
     mask_ptr: tl.tensor,
     terms_ptr: tl.tensor,
     residual_terms_ptr: tl.tensor,
@@ -208,8 +254,9 @@ def norm_input_gradient(
     row = (tl.cdiv(rows, BLOCK_ROWS) - 1 - part) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)[:, None]
     norm = load_norm(statistics_ptr, channel, channels)
     residual_norm = load_norm(residual_statistics_ptr, channel, channels) if NORMED else norm
-    at_norm, y, at_add, residual_y = _through_tail(
-        gradient_ptr, y_ptr, norm, residual_ptr, residual_norm, sample_scale_ptr, mask_ptr,
+    slopes = load_slopes(act_slopes_ptr, after_slopes_ptr, channel, channels, ACT, AFTER)
+    at_norm, y, at_add, residual_y, _ = _through_tail(
+        gradient_ptr, y_ptr, norm, residual_ptr, residual_norm, sample_scale_ptr, slopes, mask_ptr,
         row, rows, channel, channels, sample_rows, ACT, AFTER, BY_CHANNEL, NORMED,
     )  # fmt: skip
     inside = (row < rows) & (channel < channels)
@@ -218,7 +265,7 @@ def norm_input_gradient(
     destination = row.to(tl.int64) * pitch_of(channels, OUT_PITCH) + channel
     tl.store(y_gradient_ptr + destination, narrow(at_y, y_gradient_ptr.dtype.element_ty), mask=inside)
     if activated_ptr is not None:
-        activated = narrow(activate(normalize(y, norm), ACT), activated_ptr.dtype.element_ty)
+        activated = narrow(activate(normalize(y, norm), ACT, slopes[0]), activated_ptr.dtype.element_ty)
         tl.store(activated_ptr + offset, activated, mask=inside)
     if residual_gradient_ptr is not None:
         if NORMED:

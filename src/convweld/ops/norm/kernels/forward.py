@@ -7,7 +7,7 @@ from convweld.ops.common.kernels import aligned, merge_moments, narrow, pitch_of
 from convweld.ops.elementwise.kernels.activations import activate, is_flat
 from convweld.ops.elementwise.kernels.masks import store_mask
 from convweld.ops.norm.kernels.statistics import COUNT, INVERSE_DEVIATION, MEAN, SCALE, SHIFT, load_norm, normalize
-from convweld.ops.norm.kernels.tail import load_scale
+from convweld.ops.norm.kernels.tail import load_scale, load_slopes
 from convweld.runtime.launcher import Unaligned, kernel
 
 
@@ -172,6 +172,8 @@ def norm_apply(
     residual_ptr: tl.tensor,
     residual_statistics_ptr: tl.tensor,
     sample_scale_ptr: Unaligned,
+    act_slopes_ptr: Unaligned,
+    after_slopes_ptr: Unaligned,
     mask_ptr: tl.tensor,
     out_ptr: tl.tensor,
     rows: tl.int32,
@@ -193,7 +195,8 @@ def norm_apply(
     inside = (row < rows) & (channel < channels)
     offset = row.to(tl.int64) * channels + channel
     y = tl.load(y_ptr + offset, mask=inside, other=0.0).to(tl.float32)
-    value = activate(normalize(y, load_norm(statistics_ptr, channel, channels)), ACT)
+    slopes = load_slopes(act_slopes_ptr, after_slopes_ptr, channel, channels, ACT, AFTER)
+    value = activate(normalize(y, load_norm(statistics_ptr, channel, channels)), ACT, slopes[0])
     if sample_scale_ptr is not None:
         value *= load_scale(sample_scale_ptr, row, rows, channel, channels, sample_rows, BY_CHANNEL)
     if residual_ptr is not None:
@@ -202,6 +205,6 @@ def norm_apply(
             residual = normalize(residual, load_norm(residual_statistics_ptr, channel, channels))
         value += residual
     destination = row.to(tl.int64) * pitch_of(channels, OUT_PITCH) + channel
-    tl.store(out_ptr + destination, narrow(activate(value, AFTER), out_ptr.dtype.element_ty), mask=inside)
+    tl.store(out_ptr + destination, narrow(activate(value, AFTER, slopes[1]), out_ptr.dtype.element_ty), mask=inside)
     if mask_ptr is not None:
         store_mask(mask_ptr, is_flat(value, AFTER), row, rows, channels)
