@@ -173,13 +173,13 @@ def test_bench_fails_when_its_check_does(convweld, monkeypatch):
     assert "convweld: failed the check" in convweld(f"bench {TINY} --peers none --seconds 0", status=1).err
 
 
-@pytest.mark.parametrize("name", ["softmax", "depthwise"])
+@pytest.mark.parametrize("name", ["softmax", "depthwise", "cross-entropy"])
 def test_an_op_suite_is_run_saved_and_shown(convweld, monkeypatch, name):
     suite = SimpleNamespace(
-        run=lambda command, quick=False: results.report(name, command, [{"quick": quick}]),
+        run=lambda command, quick=False: results.report(name.replace("-", "_"), command, [{"quick": quick}]),
         table=lambda report: f"{report['command']}: {report['rows']}",
     )
-    monkeypatch.setitem(sys.modules, f"convweld.bench.{name}", suite)
+    monkeypatch.setitem(sys.modules, f"convweld.bench.{name.replace('-', '_')}", suite)
     shown = convweld(f"bench {name} --quick --out results.json").out
     assert shown == f"convweld bench {name} --quick: [{{'quick': True}}]\n" == convweld("bench table results.json").out
 
