@@ -45,8 +45,9 @@ def unet_decoder():
 
 
 def linknet_decoder():
-    block = pytest.importorskip("segmentation_models_pytorch.decoders.linknet.decoder").DecoderBlock(32, 8)
-    return Called(block, lambda block, x, skip: [block(x, skip)]), [(2, 32, 3, 3), (2, 8, 6, 6)]
+    """Wide, since its cancelled bias gradient is all rounding: the size of eight values varies twofold by chance."""
+    block = pytest.importorskip("segmentation_models_pytorch.decoders.linknet.decoder").DecoderBlock(256, 8)
+    return Called(block, lambda block, x, skip: [block(x, skip)]), [(2, 256, 3, 3), (2, 8, 6, 6)]
 
 
 def feature_pyramid():
