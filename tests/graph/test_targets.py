@@ -1,5 +1,6 @@
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
 from torchvision.models.resnet import Bottleneck
 from torchvision.ops import FrozenBatchNorm2d
@@ -48,6 +49,28 @@ def workload():
     run(cw.nn.ResNetUnit(33, 20, 3, act="gelu"), blank(256, 33, 28, 28, dtype=torch.float32))
     with torch.no_grad():
         run(Residual(*layer(64, 64), nn.SiLU()).eval(), blank(256, 64, 28, 28))
+
+
+class Joined(nn.Sequential):
+    """Slices, pools and upsampling between layers, and a head with no norm."""
+
+    def forward(self, x):
+        kept, passed = self[1](self[0](x)).chunk(2, 1)
+        pooled = F.max_pool2d(F.max_pool2d(passed, 5, 1, 2), 3, 2, 1)
+        joined = torch.cat([kept, F.interpolate(pooled, scale_factor=2.0), F.avg_pool2d(kept, 3, 1, 1)], 1)
+        head = self[5](F.silu(self[4](F.relu(self[3](F.adaptive_avg_pool2d(self[2](joined), 7))))))
+        return F.interpolate(head, (64, 64), mode="bilinear")
+
+
+def between_layers():
+    convolutions = (nn.Conv2d(channels, filters, 1) for channels, filters in ((192, 64), (64, 64), (64, 21)))
+    run(Joined(*layer(128, 128), nn.BatchNorm2d(192), *convolutions), blank(32, 128, 56, 56))
+
+
+@pytest.mark.parametrize("arch", ["gfx90a", pytest.param("sm_90", marks=pytest.mark.slow)])
+def test_compiles_what_runs_between_layers(arch):
+    expected = {"slice_move", "resample", "max_pool", "max_pool_input_gradient", "bias_apply", "bias_gradient"}
+    assert assert_compiles(between_layers, arch) >= expected
 
 
 def deepest_streamed():

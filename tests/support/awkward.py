@@ -8,6 +8,7 @@ import sys
 from unittest import mock
 
 import torch
+import torch.nn.functional as F
 from torch import nn
 from torchvision.models.efficientnet import MBConv, MBConvConfig
 from torchvision.models.mobilenetv2 import InvertedResidual
@@ -29,6 +30,16 @@ def bottleneck(channels, width, stride=1):
     return Bottleneck(channels, width, stride, shortcut if channels != 4 * width else None)
 
 
+class Joined(nn.Sequential):
+    """Slices, pools and upsampling, and convolutions with no norm."""
+
+    def forward(self, x):
+        kept, passed = self[0](x).chunk(2, 1)
+        low = F.avg_pool2d(F.max_pool2d(passed, 5, 2, 2, ceil_mode=True), 3, 2, 1, ceil_mode=True)
+        joined = torch.cat([kept, F.interpolate(low, (13, 11), mode="bilinear"), kept], 1)
+        return F.interpolate(F.adaptive_avg_pool2d(self[2](self[1](joined).relu()), (2, 3)), (17, 29))
+
+
 def models():
     """Each with its input's channels and its dtype."""
     stem = nn.Conv2d(3, 9, 7, 2, 3), nn.BatchNorm2d(9), nn.ReLU(), nn.MaxPool2d(3, 2, 1)
@@ -43,6 +54,7 @@ def models():
     yield nn.Sequential(nn.BatchNorm2d(33), nn.GELU(), SqueezeExcitation(33, 3), SqueezeExcitation(33, 5)), 33, FLOAT
     yield cw.nn.ResNetUnit(33, 7, 3, 2), 33, FLOAT
     yield nn.Sequential(nn.BatchNorm2d(33), nn.PReLU(33), nn.Dropout2d(), nn.PReLU()), 33, HALF
+    yield Joined(nn.BatchNorm2d(26), nn.Conv2d(39, 7, 1), nn.Conv2d(7, 5, 1)), 26, HALF
 
 
 # Input, filters, taps, stride, padding, dilation and dtype.

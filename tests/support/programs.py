@@ -161,6 +161,27 @@ def residual(draft, x):
         draft.add(f"{draft.choice(z, x)}.mul_(0.5)")
 
 
+def concatenated(draft, x):
+    """Maps of x's size, among them earlier concatenations' parts and slices; most often a layer reads the result."""
+    sides = draft.maps[x].shape[2:]
+    alike = [name for name, found in draft.maps.items() if found.shape[2:] == sides]
+    others = [draft.choice("{}", "{}", "{}[:, :8]").format(draft.choice(*alike)) for _ in range(draft.choice(1, 2, 0))]
+    draft.add(f"{{y}} = torch.cat([{', '.join([*others, x][:: draft.choice(1, -1)])}], 1)")
+    draft.choice(layer, layer, STEPS["norm"], STEPS["activation"])(draft, list(draft.maps)[-1])
+
+
+def upsampled(draft, x):
+    """By a factor, or to the size of another map, to which it may then be added."""
+    mode, z = draft.choice("'nearest'", "'bilinear'", "'bilinear', align_corners=True"), draft.pick()
+    draft.add(
+        draft.choice(
+            f"{{y}} = F.interpolate({x}[..., :4, :4], scale_factor=2.0, mode={mode})",
+            f"{{y}} = F.interpolate({x}, {z}.shape[2:], mode={mode})",
+            f"{{y}} = F.interpolate({x}, {z}.shape[2:], mode={mode}) + {z}",
+        )
+    )
+
+
 def with_another(template):
     return lambda draft, x: draft.add(template.replace("{x}", x).replace("{z}", draft.pick(like=x)))
 
@@ -177,17 +198,27 @@ STEPS = {
     "layer": layer,
     "block": block,
     "residual": residual,
-    "convolution": lambda draft, x: draft.add(f"{{y}} = {convolution(draft, x)[0]}({x})"),
+    "convolution": lambda draft, x: draft.add("{y} = " + activated(draft, f"{convolution(draft, x)[0]}({x})")),
+    "transposed": by_module(lambda channels: nn.ConvTranspose2d(channels, 8, 3, 1, 1)),
     "norm": lambda draft, x: draft.add(f"{{y}} = {norm(draft, draft.channels(x))}({x})"),
     "activation": lambda draft, x: draft.add("{y} = " + activated(draft, x)),
     "without gradients": lambda draft, x: draft.add(f"with torch.no_grad():\n    {{y}} = {normed(draft, x)}"),
     "add": with_another("{y} = {x} + {z}"),
     "add in place": with_another("{x} += {z}"),
     "multiply": with_another("{y} = {x} * {z}.sigmoid()"),
-    "concatenate": with_another("{y} = torch.cat([{x}, {z}], 1)"),
-    "pool": alone("{y} = F.max_pool2d({x}, 2)", "{y} = F.max_pool2d({x}, 3, 2, 1)", "{y} = F.avg_pool2d({x}, 2)"),
-    "upsample": alone("{y} = F.interpolate({x}[..., :4, :4], scale_factor=2.0)"),
-    "slice": alone("{y} = {x}.chunk(2, 1)[-1]", "{y} = {x}[:, :, 1:]", "{y} = {x}[:, ::2]"),
+    "concatenate": concatenated,
+    "pool": alone(
+        "{y} = F.max_pool2d({x}, 2)",
+        "{y} = F.max_pool2d({x}, 3, 2, 1)",
+        "{y} = F.max_pool2d({x}, 3, 1, 1)",
+        "{y} = F.avg_pool2d({x}, 2, ceil_mode=True)",
+        "{y} = F.avg_pool2d({x}, 3, 1, 1, count_include_pad=False)",
+        "{y} = F.adaptive_avg_pool2d({x}, (4, 3))",
+    ),
+    "upsample": upsampled,
+    "slice": alone(
+        "{y} = {x}.chunk(2, 1)[-1]", "{y} = {x}[:, 8:]", "{y} = {x}[:, :8]", "{y} = {x}[:, :, 1:]", "{y} = {x}[:, ::2]"
+    ),
     "view": alone(
         "{y} = {x}.transpose(2, 3)", "{y} = {x}.flatten(2).unflatten(2, {x}.shape[2:])", "{y} = {x}.contiguous()"
     ),
@@ -202,7 +233,7 @@ STEPS = {
     "function": alone("{y} = Flattening.apply({x})"),
     "graph break": alone("torch._dynamo.graph_break()", "{y} = {x} if {x}.sum() > -1e9 else -{x}"),
 }
-_OFTEN = ["layer"] * 6 + ["block"] * 3 + ["add"] * 2 + ["residual"]
+_OFTEN = ["layer"] * 6 + ["block"] * 3 + ["add", "concatenate"] * 2 + ["residual"]
 
 
 class Program:

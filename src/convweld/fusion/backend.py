@@ -10,6 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 from convweld.fusion import (
     aliasing,
+    channels,
     dropout,
     dynamo,
     frozen_norms,
@@ -19,6 +20,8 @@ from convweld.fusion import (
     simplify,
     sites,
     standalone,
+    transposed,
+    windows,
 )
 from convweld.fusion.observer import scope
 from convweld.fusion.partition import partition
@@ -60,9 +63,15 @@ def _rewrite(module: fx.GraphModule, channels_last: bool, foreign: bool, marks: 
     dropout.remove_idle(graph)
     dropout.split_by_channels(graph)
     simplify.stop_reading_maps(graph)
+    channels.drop_unread_items(graph)
+    windows.carry_sizes(graph)
+    transposed.split_biases(graph)
     roots = aliasing.roots(graph)
     found = primitives.read(graph, roots)
-    placed += sites.place(graph, roots, partition(graph, roots, found), found, foreign)
+    # A region with no norm gains too little to pay for copies between layouts, or to be taken from another compiler.
+    needs_norm = foreign or not (channels_last and layout.suits_channels_last(graph, roots))
+    placed += sites.place(graph, roots, partition(graph, roots, found, needs_norm=needs_norm), found, foreign)
+    transposed.rejoin_biases(graph)
     if not foreign:
         losses.replace_losses(graph)
         standalone.replace_means(graph)

@@ -10,7 +10,7 @@ from convweld.nn import _markers
 from convweld.ops.common.library import might_overrun
 from convweld.runtime.torch_compat import OPERATORS
 
-MARKERS = (_markers.convolution, _markers.batch_norm, _markers.softmax)
+MARKERS = (_markers.convolution, _markers.batch_norm, _markers.shift, _markers.softmax)
 
 
 def _names(text: str) -> frozenset[str]:
@@ -29,7 +29,8 @@ BLIND = _IN_PLACE_OPERATORS.union(
     _names("conv2d conv_transpose2d linear batch_norm layer_norm group_norm instance_norm dropout2d"),
     _names("max_pool2d avg_pool2d adaptive_avg_pool2d adaptive_max_pool2d pixel_shuffle pixel_unshuffle"),
     _names("mean sum var std amax amin softmax log_softmax to float half bfloat16 double type_as clone"),
-    _names("getitem chunk split unbind narrow permute transpose squeeze unsqueeze expand expand_as detach"),  # views
+    _names("getitem chunk split split_with_sizes unbind narrow"),  # views
+    _names("permute transpose squeeze unsqueeze expand expand_as detach"),  # more views
     _names("size dim numel new_empty new_zeros new_ones new_full"),  # these read no values
 )
 # Calls that only read their operands, though the layout matters to them.

@@ -8,7 +8,7 @@ from torch import Tensor, fx
 
 from convweld.fusion import aliasing, calls, dynamo
 from convweld.fusion.dynamo import example
-from convweld.fusion.primitives import is_map
+from convweld.fusion.readings import is_map
 from convweld.nn import _markers
 
 _PARAMETERS = {"p": 0.5, "training": True, "inplace": False}

@@ -16,6 +16,7 @@ from convweld.runtime.context import Call
 from convweld.runtime.torch_compat import has_global_hooks
 
 _LAYERS_A_LINE = 4
+_OTHER_LAYERS = {"interpolate": "upsample", "avg_pool": "average pool", "max_pool": "max-pool", "cat": "concatenate"}
 
 
 @dataclass(frozen=True, repr=False)
@@ -81,6 +82,18 @@ def _kernels(calls: list[Call]) -> list[str]:
     return lines + [f"    not on triton: {reason}" for reason in reasons]
 
 
+def _without_a_norm(node: Node) -> str | None:
+    """The formula of a node that finishes a layer with no norm."""
+    added = ["add"] * ("z" in node.inputs or "residual" in node.inputs)
+    if node.op == "bias":
+        steps = ["conv" * (node.parts[0].op == "conv"), "bias" * ("bias" in node.inputs), *added, node.settings.name]
+        return ", ".join(step for step in steps if step not in ("", "none"))
+    if node.op == "convolution":
+        return "conv" if node.output == node.parts[0].output else None
+    name = _OTHER_LAYERS.get(node.parts[0].op) if node.op in ("resample", "maxima", "concatenate") else None
+    return name and ", ".join([name, *added])
+
+
 def _fused(
     ran: Ran, modules: dict[int, nn.Module], label: Callable[[Any], str]
 ) -> Iterator[tuple[list[int], list[str]]]:
@@ -108,6 +121,12 @@ def _fused(
             if value in ran.declined
         ]
         yield [ran.modules[value] for value in layers], lines
+    for node in graph.nodes:
+        if formula := _without_a_norm(node):
+            owner, values = ran.modules[node.parts[0].output], {node.output, node.parts[0].output}
+            values |= {node.inputs["y"]} if node.op == "bias" else set()
+            calls = [call for call in ran.calls if call.node in values]
+            yield [owner], [f"{label(modules.get(owner))}: {formula}", *_kernels(calls)]
 
 
 def _why_stock(module: nn.Module) -> str:
@@ -130,8 +149,8 @@ def _text(
     def label(module: Any) -> str:
         return names.get(module) or type(module).__name__
 
-    lines = {tuple(covered): text for ran in observer.ran for covered, text in _fused(ran, modules, label)}
-    fused = {modules[identity] for covered in lines for identity in covered if identity in modules}
+    lines = {(tuple(covered), text[0]): text for ran in observer.ran for covered, text in _fused(ran, modules, label)}
+    fused = {modules[identity] for covered, _ in lines for identity in covered if identity in modules}
     left = (module for module in names if module not in fused)
     return fused, {
         "Fused": [line for text in lines.values() for line in text],

@@ -14,7 +14,7 @@ from torch import fx
 
 from convweld.fusion import aliasing, calls
 from convweld.fusion.dynamo import example
-from convweld.fusion.primitives import is_map
+from convweld.fusion.readings import is_map
 from convweld.nn import _markers
 from convweld.ops.common.tensors import is_traced
 from convweld.ops.norm.problem import NormSettings

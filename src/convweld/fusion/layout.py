@@ -12,7 +12,7 @@ from torch import Tensor, fx
 from convweld.fusion import aliasing, calls
 from convweld.fusion.dynamo import example
 from convweld.fusion.observer import scope
-from convweld.fusion.primitives import is_map
+from convweld.fusion.readings import is_map
 from convweld.graph.strides import Order, channels_last_order, order_of, restride, with_gradient_order
 from convweld.nn import _markers
 from convweld.ops.common.tensors import is_traced
@@ -46,12 +46,16 @@ def _escapes(graph: fx.Graph, roots: dict[fx.Node, fx.Node]) -> dict[fx.Node, st
 
 def _converts_for_convolutions(graph: fx.Graph, escapes: dict[fx.Node, str]) -> bool:
     """Whether stock convolutions gain more from channels-last maps than the copies back would cost."""
-    convolutions = sum(node.target is _markers.convolution for node in graph.nodes)
+    convolutions = sum(node.target in (_markers.convolution, torch.conv_transpose2d) for node in graph.nodes)
     copies = sum(
         calls.name_of(node) in _GIVE_NCHW or (node in escapes and node.op != "placeholder" and is_map(node))
         for node in graph.nodes
     )
     return convolutions > 2 * copies
+
+
+def suits_channels_last(graph: fx.Graph, roots: dict[fx.Node, fx.Node]) -> bool:
+    return _converts_for_convolutions(graph, _escapes(graph, roots))
 
 
 def _call_before(node: fx.Node, function: Any, source: fx.Node, *arguments: Any) -> fx.Node:

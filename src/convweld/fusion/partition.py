@@ -2,7 +2,7 @@
 
 from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Collection, Hashable, Mapping
+from collections.abc import Collection, Hashable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -96,14 +96,35 @@ def _gather(order: _Order, candidates: Collection[fx.Node]) -> list[list[fx.Node
     return sorted(regions.values(), key=lambda region: order.place[region[-1]])
 
 
+def _is_one_pixel(node: fx.Node) -> bool:
+    return all(type(side) is int and side == 1 for side in example(node).shape[2:])
+
+
+def _left_out(graph: Graph, nodes: Mapping[str, fx.Node], needs_norm: bool) -> Iterator[str]:
+    """The primitives that no rewrite takes in, and those that stock PyTorch runs at less cost."""
+    if needs_norm and not any(node.op == "norm" for node in graph.nodes):
+        yield from graph.producers
+        return
+    for node in rewrites.fuse(graph).nodes:
+        if node.op in PRIMITIVES:
+            yield node.output
+        elif node.op == "convolution" and _is_one_pixel(nodes[node.parts[0].output]):
+            yield node.parts[0].output
+    for node in graph.nodes:
+        # A slice of a map from outside is free as a view. A last concatenation would convert such a map for nothing.
+        is_free = node.op == "slice" or (node.op == "cat" and node.output == graph.output)
+        if is_free and not graph.producers.keys() >= set(node.inputs.values()):
+            yield node.output
+
+
 def partition(
-    graph: fx.Graph, roots: Mapping[fx.Node, fx.Node], primitives: Mapping[fx.Node, Primitive]
+    graph: fx.Graph, roots: Mapping[fx.Node, fx.Node], primitives: Mapping[fx.Node, Primitive], *, needs_norm: bool
 ) -> list[Graph]:
-    """A primitive that no rewrite takes in is left to stock PyTorch, and the rest are divided again."""
-    order, candidates = _Order(graph, roots), dict(primitives)
+    """Some primitives are left to stock PyTorch, and the rest are then divided again."""
+    order, candidates, nodes = _Order(graph, roots), dict(primitives), {node.name: node for node in primitives}
     while True:
         graphs = [Graph(tuple(candidates[node].node for node in region)) for region in _gather(order, candidates)]
-        left = {node.output for each in graphs for node in rewrites.fuse(each).nodes if node.op in PRIMITIVES}
+        left = {value for each in graphs for value in _left_out(each, nodes, needs_norm)}
         if not left:
             return graphs
         candidates = {node: primitive for node, primitive in candidates.items() if node.name not in left}

@@ -3,27 +3,19 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor, fx
 
-from convweld.fusion import calls
+from convweld.fusion import calls, channels, windows
 from convweld.fusion.aliasing import is_private
 from convweld.fusion.dynamo import example
+from convweld.fusion.readings import Reading, fixed, is_map
 from convweld.graph.nodes import SCALAR_ROLES, Add, Node, Scale
 from convweld.nn import _markers
-from convweld.nn._layers import per_axis
 from convweld.ops.common.tensors import is_traced
 from convweld.ops.conv.problem import Window
 from convweld.ops.elementwise.activations import Activation
 from convweld.ops.norm.problem import NormSettings
-from convweld.ops.pool.problem import MaxPool
-
-
-class Reading(NamedTuple):
-    op: str
-    settings: Any
-    operands: dict[str, Any]  # by role
-    in_place: bool = False
+from convweld.runtime.torch_compat import hint
 
 
 class Primitive(NamedTuple):
@@ -42,20 +34,6 @@ _ACTIVATIONS: dict[str, dict[str, Any]] = {
     "leaky_relu": {"negative_slope": 0.01, **_IN_PLACE},
     "hardtanh": {"min_val": -1.0, "max_val": 1.0, **_IN_PLACE},
 }
-_MAX_POOL = {"kernel_size": 0, "stride": None, "padding": 0, "dilation": 1, "ceil_mode": False, "return_indices": False}
-
-
-def fixed(setting: Any) -> Any:
-    """A setting as plain values. One that Dynamo took to vary is fixed here, with a guard."""
-    if isinstance(setting, tuple | list):
-        return tuple(map(fixed, setting))
-    value = example(setting)
-    return int(value) if isinstance(value, torch.SymInt) else value
-
-
-def is_map(node: Any) -> bool:
-    value = example(node) if isinstance(node, fx.Node) and not node.meta.get("opaque") else None
-    return is_traced(value) and value.dim() == 4 and value.is_floating_point() and value.layout is torch.strided  # type: ignore[union-attr]
 
 
 def _conv(node: fx.Node) -> Reading | None:
@@ -101,12 +79,10 @@ def _takes_two_maps(node: fx.Node) -> bool:
 
 
 def _add(node: fx.Node) -> Reading | None:
-    in_place = calls.name_of(node) != "add"
-    return (
-        Reading("add", Add(in_place), {"x": node.args[0], "z": node.args[1]}, in_place)
-        if _takes_two_maps(node)
-        else None
-    )
+    if not _takes_two_maps(node):
+        return None
+    in_place, shapes = calls.name_of(node) != "add", {tuple(map(hint, example(each).shape)) for each in node.args}
+    return Reading("add", Add(in_place, len(shapes) > 1), {"x": node.args[0], "z": node.args[1]}, in_place)
 
 
 def _product(node: fx.Node) -> Reading | None:
@@ -125,16 +101,6 @@ def _product(node: fx.Node) -> Reading | None:
     return Reading("multiply", None, {"x": node.args[0], "z": node.args[1]})
 
 
-def _max_pool(node: fx.Node) -> Reading | None:
-    given = calls.bound(node, _MAX_POOL)
-    if given is None or given["ceil_mode"] or given["return_indices"]:
-        return None
-    if any(isinstance(each, fx.Node) for each in node.all_input_nodes[1:]) or per_axis(given["dilation"]) != (1, 1):
-        return None
-    settings = (given["kernel_size"], given["stride"] or given["kernel_size"], given["padding"])
-    return Reading("max_pool", MaxPool(*map(per_axis, settings)), {"x": node.args[0]})
-
-
 def takes_mean(node: fx.Node) -> bool:
     """Whether it gives a map's mean over pixels, as [samples, channels, 1, 1]."""
     if not (node.args and is_map(node.args[0])):
@@ -146,25 +112,36 @@ def takes_mean(node: fx.Node) -> bool:
 
 
 def _mean(node: fx.Node) -> Reading | None:
-    return Reading("mean", None, {"x": node.args[0]}) if takes_mean(node) else None
+    if takes_mean(node):
+        return Reading("mean", None, {"x": node.args[0]})
+    return windows.adaptive_pool(node) if calls.name_of(node) == "adaptive_avg_pool2d" else None
 
 
 # By a marker, or by a stock call's name.
 _READERS: dict[Any, Callable[[fx.Node], Reading | None]] = {
     _markers.convolution: _conv,
     _markers.batch_norm: _norm,
+    _markers.shift: lambda node: Reading("shift", None, {"x": node.args[0], "bias": node.args[1]}),
     **{name + suffix: _activation for name in _ACTIVATIONS for suffix in ("", "_")},
     "prelu": _prelu,
     **dict.fromkeys(("add", "add_", "iadd"), _add),
     **dict.fromkeys(("mul", "mul_"), _product),
-    "max_pool2d": _max_pool,
+    "max_pool2d": windows.max_pool,
+    "avg_pool2d": windows.avg_pool,
+    "interpolate": windows.interpolate,
     **dict.fromkeys(("mean", "adaptive_avg_pool2d"), _mean),
 }
 
 
+def _reading(node: fx.Node) -> Reading | None:
+    name: Any = node.target if node.target in calls.MARKERS else calls.name_of(node)
+    if name in channels.READERS:
+        return channels.READERS[name](node)
+    return _READERS[name](node) if name in _READERS and node.args and is_map(node.args[0]) and is_map(node) else None
+
+
 def _primitive(node: fx.Node, roots: dict[fx.Node, fx.Node]) -> Primitive | None:
-    reader = _READERS.get(node.target if node.target in calls.MARKERS else calls.name_of(node))
-    reading = reader(node) if reader and node.args and is_map(node.args[0]) and is_map(node) else None
+    reading = _reading(node)
     if reading is None or (reading.in_place and not is_private(reading.operands["x"], roots)):
         return None
     operands = {role: given for role, given in reading.operands.items() if given is not None}

@@ -7,7 +7,7 @@ from torch import fx
 
 from convweld.fusion import aliasing, calls, dynamo
 from convweld.fusion.dynamo import example
-from convweld.fusion.primitives import is_map
+from convweld.fusion.readings import is_map
 from convweld.nn import _markers
 from convweld.nn._layers import per_axis
 

@@ -9,7 +9,8 @@ from torch import Tensor, fx
 from convweld.fusion import calls
 from convweld.fusion.dynamo import example, module_of
 from convweld.fusion.observer import observed
-from convweld.fusion.primitives import fixed, takes_mean
+from convweld.fusion.primitives import takes_mean
+from convweld.fusion.readings import fixed
 from convweld.graph import reference
 from convweld.nn import _markers
 from convweld.ops.common.library import might_overrun

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from functools import reduce
 from typing import Any
 
 import torch
@@ -75,11 +76,37 @@ def _norm(name: str, node: Node, given: Forms, problem: GraphProblem) -> Form:
     return map_form(given["x"].shape, norm_dtype(name, node.settings, given, problem.ranks(node.settings.group)))
 
 
+def _like_its_input(name: str, node: Node, given: Forms, problem: GraphProblem) -> Form:
+    return map_form(given["x"].shape, given["x"].dtype)
+
+
 def _pooled(name: str, node: Node, given: Forms, problem: GraphProblem) -> Form:
     x = given["x"]
     if any(side < 1 for side in node.settings.output(x.shape)[2:]):
-        raise InputError(f"{name}: a map of shape {x.shape} is too small for a pool of size {node.settings.size}")
+        raise InputError(f"{name}: a map of shape {x.shape} is too small for {node.settings}")
     return map_form(node.settings.output(x.shape), x.dtype)
+
+
+def _interpolated(name: str, node: Node, given: Forms, problem: GraphProblem) -> Form:
+    x = given["x"]
+    shape = (*x.shape[:2], *given["like"].shape[2:]) if "like" in given else node.settings.output(x.shape)
+    if any(side < 1 for side in (*x.shape[2:], *shape[2:])):
+        raise InputError(f"{name}: cannot resize a map of shape {x.shape} to {shape}")
+    return map_form(shape, torch.float32 if node.settings.widens else x.dtype)
+
+
+def _concatenated(name: str, node: Node, given: Forms, problem: GraphProblem) -> Form:
+    shapes = [form.shape for form in given.values()]
+    batch, _, *sides = shapes[0]
+    if any(shape[0] != batch or list(shape[2:]) != sides for shape in shapes):
+        raise InputError(f"{name}: Sizes of tensors must match except in dimension 1, got {shapes}")
+    dtype = reduce(torch.promote_types, (form.dtype for form in given.values()))
+    return map_form((batch, sum(shape[1] for shape in shapes), *sides), dtype)
+
+
+def _sliced(name: str, node: Node, given: Forms, problem: GraphProblem) -> Form:
+    (batch, _, *sides), _, dtype = given["x"]
+    return map_form((batch, node.settings.end - node.settings.first, *sides), dtype)
 
 
 def _paired(name: str, node: Node, given: Forms, problem: GraphProblem) -> Form:
@@ -101,11 +128,16 @@ def _mean(name: str, node: Node, given: Forms, problem: GraphProblem) -> Form:
 _OUTPUTS: dict[str, Callable[[str, Node, Forms, GraphProblem], Form]] = {
     "conv": lambda name, node, given, problem: conv_output(name, node.settings, given, problem.modes.autocast),
     "norm": _norm,
-    "activation": lambda name, node, given, problem: map_form(given["x"].shape, given["x"].dtype),
+    "shift": _like_its_input,
+    "activation": _like_its_input,
     "add": _paired,
     "scale": _paired,
     "multiply": _paired,
     "max_pool": _pooled,
+    "avg_pool": _pooled,
+    "interpolate": _interpolated,
+    "cat": _concatenated,
+    "slice": _sliced,
     "mean": _mean,
 }
 
@@ -133,7 +165,9 @@ def infer(problem: GraphProblem) -> dict[str, Form]:
 def _refusal(node: Node, given: Forms) -> str | None:
     if node.op == "add" and given["x"].shape != given["z"].shape:
         return "the add broadcasts"
-    if node.op == "add" and (others := {form.dtype for form in given.values()}.difference(FLOATS)):
+    if node.op == "cat" and any(form.shape[1] == 0 for form in given.values()):
+        return "a part has no channels"
+    if node.op != "norm" and (others := {given[role].dtype for role in given if role[0] in "xz"}.difference(FLOATS)):
         return f"no kernel for {others.pop()}"
     if node.op == "scale":
         samples, each = given["x"].shape[0], given["x"].shape[1] if node.settings.by_channel else 1

@@ -4,10 +4,15 @@ A graph starts out in primitives, whose roles and settings are:
 
     conv            x, weight, bias                                                       Window
     norm            x, weight, bias, running_mean, running_var, counter, momentum, eps    NormSettings
+    shift           x, bias           (of a convolution outside the graph)
     activation      x, slopes                                                             Activation
     add             x, z                                                                  Add
     scale           x, scale          (factors that need no gradient)                     Scale
     max_pool        x                                                                     MaxPool
+    avg_pool        x                                                                     AveragePool, AdaptivePool
+    interpolate     x, like           (an empty map with the output's sides)              Resize
+    cat             x, x1, x2, …      (along the channels)
+    slice           x                                                                     Channels
     mean            x                 (over all of a map's pixels)
     multiply        x, z
 """
@@ -17,14 +22,24 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
-PRIMITIVES = ("conv", "norm", "activation", "add", "scale", "max_pool", "mean", "multiply")
+PRIMITIVES = (
+    "conv", "norm", "activation", "add", "scale", "max_pool", "avg_pool", "interpolate", "cat", "slice", "mean",
+    "multiply", "shift",
+)  # fmt: skip
+CONVOLUTIONS = ("product", "gram", "normalized_product", "convolution")  # the fused nodes that take x in their dtype
 SCALAR_ROLES = ("momentum", "eps")  # floats that are read at each call
 RUNNING_ROLES = ("running_mean", "running_var", "counter")
-_BATCHED_ROLES = ("x", "z", "scale")
+_BATCHED_ROLES = ("x", "z", "scale", "like")
+
+
+def part_roles(parts: Iterable[Any]) -> dict[str, Any]:
+    """A concatenation's operands by role."""
+    return {f"x{index or ''}": part for index, part in enumerate(parts)}
 
 
 class Add(NamedTuple):
     keeps_dtype: bool = False  # of x, as `x += z` does
+    broadcasts: bool = False
 
 
 class Scale(NamedTuple):
@@ -87,7 +102,8 @@ class Graph:
     @cached_property
     def batched(self) -> tuple[str, ...]:
         """Those inputs of a graph of primitives whose sizes change with the batch."""
-        return self._given(_BATCHED_ROLES)
+        parts = {role for node in self.nodes if node.op == "cat" for role in node.inputs}
+        return self._given((*_BATCHED_ROLES, *parts))
 
     @cached_property
     def advanced(self) -> tuple[str, ...]:

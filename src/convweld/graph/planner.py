@@ -1,21 +1,23 @@
 """From a graph and the facts of one call to a schedule. Nothing is compiled or launched, and sizes may be symbolic."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from convweld.graph import checks, rewrites
-from convweld.graph.nodes import Graph, Node
+from convweld.graph.homes import Home, homes
+from convweld.graph.nodes import CONVOLUTIONS, Graph, Node
 from convweld.graph.problem import GraphProblem, Known
 from convweld.graph.rewrites.precision import dtype_wanted
-from convweld.graph.tasks import OPS, conv, squeeze_excite
-from convweld.graph.tasks.builder import Backward, Forward, Gradient
+from convweld.graph.tasks import OPS, conv, squeeze_excite, windows
+from convweld.graph.tasks.builder import Backward, Builder, Forward, Gradient
+from convweld.ops.common import rows
 from convweld.ops.norm.passes import OP as NORM
 from convweld.ops.squeeze_excite.passes import OP as GATE
 from convweld.runtime.device import describe, triton_refusals
 from convweld.runtime.errors import BackendError
 from convweld.runtime.memory import Form, map_form
 from convweld.runtime.registry import registry
-from convweld.runtime.schedule import Schedule
+from convweld.runtime.schedule import Schedule, Task
 
 
 class Scheduled(NamedTuple):
@@ -40,6 +42,11 @@ def _why_not_ours(node: Node, known: Known) -> str | None:
         return registry.why_not_triton(GATE, "forward", node.settings, known.requested_backend)
     if node.op in ("statistics", "normalize"):
         return registry.why_not_triton(NORM, "forward", node.settings, known.requested_backend)
+    if node.op in ("resample", "maxima"):
+        problem = windows.problem_of(node, known.device, known.forms, node.inputs["x"], None, node.output)
+        return registry.why_not_triton(windows.op_of(node), "forward", problem, known.requested_backend)
+    if node.op in ("bias", "concatenate", "convolution"):
+        return "; ".join(rows.refusals(known.forms[node.parts[0].output].shape))
     return None
 
 
@@ -48,7 +55,7 @@ def _forms(graph: Graph, known: Known) -> dict[str, Form]:
     forms = dict(known.forms)
     for value in known.problem.graph.batched:
         readers = graph.readers[value]
-        is_packed = all(role == "x" and node.op != "cast" and conv.packs(node, known) for node, role in readers)
+        is_packed = all(role == "x" and node.op in CONVOLUTIONS and conv.packs(node, known) for node, role in readers)
         if not is_packed and any(role != "sample_scale" for _, role in readers):
             forms[value] = map_form(forms[value].shape, dtype_wanted(graph, value) or forms[value].dtype)
     for node in graph.nodes:
@@ -56,6 +63,8 @@ def _forms(graph: Graph, known: Known) -> dict[str, Form]:
             forms[node.output] = node.settings
         elif node.op == "statistics":
             forms[node.output] = node.settings.statistics
+        elif node.op == "convolution":
+            forms[node.output] = map_form(node.settings.output, node.settings.dtype)
         else:
             forms[node.output] = map_form(
                 forms[node.output].shape, dtype_wanted(graph, node.output) or forms[node.output].dtype
@@ -76,8 +85,9 @@ def _backward_order(graph: Graph) -> Sequence[Node]:
     return sorted(graph.nodes, key=place, reverse=True)
 
 
-def _backward(graph: Graph, known: Known, forms: dict[str, Form]) -> tuple[Backward, str | None]:
-    tasks = Backward(graph, known, forms)
+def _backward(tasks: Backward) -> tuple[str | None, dict[str, str]]:
+    """The name of the output's gradient, and those of the inputs'."""
+    graph, given = tasks.graph, tasks.known.problem.graph
     incoming = tasks.wanted(graph.output)
     if incoming:
         tasks.gradients[graph.output] = Gradient(incoming, disposable=False)
@@ -86,7 +96,25 @@ def _backward(graph: Graph, known: Known, forms: dict[str, Form]) -> tuple[Backw
             backward(tasks, node)
     for share in tasks.shares:
         tasks.add(*share)
-    return tasks, incoming
+    reached = [value for value in given.inputs if value in tasks.gradients]
+    return incoming, {
+        value: tasks.complete(value) if value in given.batched else tasks.gradients[value].name for value in reached
+    }
+
+
+def _with_views(tasks: Sequence[Task], views: Builder) -> tuple[Task, ...]:
+    """A slice of a concatenation is never saved itself: backward names it again."""
+    for value in sorted({value for task in tasks for value in task.reads.values()} & views.homes.keys()):
+        views.find_home(views.graph.producers[value])
+    return (*views.tasks, *tasks)
+
+
+def _housed(graph: Graph, forms: dict[str, Form]) -> Mapping[str, Home]:
+    """It gives the maps that live in a concatenation their pitch."""
+    found = homes(graph, forms)
+    for value, home in found.items():
+        forms[value] = map_form(forms[value].shape, forms[value].dtype, forms[home.buffer].shape[1])
+    return found
 
 
 def plan(problem: GraphProblem) -> Scheduled | Refusal:
@@ -107,13 +135,13 @@ def plan(problem: GraphProblem) -> Scheduled | Refusal:
 
     # Backward comes first, so that forward keeps only what it reads.
     forms = _forms(graph, known)
-    built, incoming = _backward(graph, known, forms)
-    backward = tuple(rewrites.rewrite_backward(built.tasks, graph, known))
-    forward = Forward(graph, known, forms, {value for task in backward for value in task.reads.values()})
+    shared = graph, known, forms, _housed(graph, forms)
+    incoming, gradients = _backward(built := Backward(*shared))
+    backward = _with_views(rewrites.rewrite_backward(built.tasks, graph, known), Builder(*shared))
+    forward = Forward(*shared, {value for task in backward for value in task.reads.values()})
     for node in graph.nodes:
+        forward.find_home(node)
         OPS[node.op].forward(forward, node)
-    inputs = problem.graph.inputs
-    gradients = {value: built.gradients[value].name for value in inputs if value in built.gradients}
-    tasks = tuple(rewrites.rewrite_forward(forward))
+    inputs, tasks = problem.graph.inputs, tuple(rewrites.rewrite_forward(forward))
     schedule = Schedule(inputs, problem.graph.scalars, graph.output, tasks, forms, backward, incoming, gradients)
     return Scheduled(schedule, declined)

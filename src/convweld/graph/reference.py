@@ -12,6 +12,7 @@ from convweld.ops.common.library import in_float32, might_hang, might_overrun
 from convweld.ops.conv.problem import Window
 from convweld.ops.elementwise.activations import activate
 from convweld.ops.norm.reference import batch_norm
+from convweld.ops.resample.reference import average_pool, interpolate
 from convweld.runtime.context import Call, Context
 
 Watcher = Callable[[Node, Mapping[str, Any], Tensor], None]  # told each node, its operands by role, and its output
@@ -32,6 +33,10 @@ def convolve(window: Window, x: Tensor, weight: Tensor, bias: Tensor | None = No
     return function(x, weight, bias, *geometry)
 
 
+def shift(_: None, x: Tensor, bias: Tensor) -> Tensor:
+    return x + bias.to(x.dtype).view(-1, *[1] * (x.dim() - 2))
+
+
 def _add(settings: Add, x: Tensor, z: Tensor) -> Tensor:
     return (x + z).to(x.dtype) if settings.keeps_dtype else x + z
 
@@ -40,12 +45,18 @@ _FUNCTIONS: dict[str, Callable[..., Tensor]] = {
     "conv": convolve,
     "norm": batch_norm,
     "activation": lambda act, x, slopes=None: activate(x, act, slopes),
+    "shift": shift,
     "add": _add,
     "scale": lambda _, x, scale: x * scale,
-    "max_pool": lambda pool, x: getattr(F, f"max_pool{len(pool.size)}d")(x, *pool),
+    "max_pool": lambda pool, x: getattr(F, f"max_pool{len(pool.size)}d")(x, *pool[:3], 1, pool.ceil_mode),
+    "avg_pool": average_pool,
+    "interpolate": interpolate,
+    "cat": lambda _, **parts: torch.cat(list(parts.values()), 1),
+    "slice": lambda channels, x: x[:, channels.first : channels.end],
     "mean": lambda _, x: x.mean(tuple(range(2, x.dim())), keepdim=True),
     "multiply": lambda _, x, z: torch.mul(x, z),
 }
+_RECORDED = {"norm": "batch_norm", "max_pool": "pool", "avg_pool": "pool", "interpolate": "upsample"}
 
 
 def evaluate(graph: Graph, given: Mapping[str, Any], watch: Watcher | None = None) -> Tensor:
@@ -73,13 +84,13 @@ def without_advancing(graph: Graph) -> Graph:
 
 
 def recorder(context: Context, reason: str) -> Watcher | None:
-    """Records each convolution and norm. The convolutions are PyTorch's, as the vendor back end's are."""
+    """Records each convolution, norm, pool and upsampling. Convolutions are PyTorch's, as the vendor's are."""
 
     def watch(node: Node, operands: Mapping[str, Any], output: Tensor) -> None:
         if node.op == "conv":
             op = "depthwise" if node.settings.groups > 1 and operands["weight"].shape[1] == 1 else "conv"
-        elif node.op == "norm":
-            op = "batch_norm"
+        elif node.op in _RECORDED:
+            op = _RECORDED[node.op]
         else:
             return
         backend = "vendor" if node.op == "conv" and context.backend == "vendor" else "reference"

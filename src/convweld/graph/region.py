@@ -114,13 +114,13 @@ class Region:
             ]
             return _channels_last(self._by_reference(given, scalars, None if method == "compiled" else refusal.reason))
         values: dict[str, Any] = dict(zip((*graph.inputs, *graph.scalars), (*inputs, *scalars), strict=True))
-        last: dict[str, Tensor] = {}
         for piece in self._pieces:
-            operands = (
-                [(values | last)[value] for value in each] for each in (piece.graph.inputs, piece.graph.scalars)
-            )
-            last = {piece.graph.output: getattr(piece, method)(*operands)}
-        return last[graph.output]
+            operands = ([values[value] for value in each] for each in (piece.graph.inputs, piece.graph.scalars))
+            values[piece.graph.output] = getattr(piece, method)(*operands)
+            for value in piece.graph.batched:
+                if graph.readers[value][-1][0].output in piece.graph.producers:
+                    del values[value]
+        return values[graph.output]
 
     def _by_reference(self, inputs: Sequence[Tensor], scalars: Sequence[float], reason: str | None) -> Tensor:
         given = dict(zip((*self.graph.inputs, *self.graph.scalars), (*inputs, *scalars), strict=True))

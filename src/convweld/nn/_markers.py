@@ -75,6 +75,11 @@ def batch_norm(
     return out.requires_grad_().clone() if trains else out
 
 
+def shift(x: Tensor, bias: Tensor) -> Tensor:
+    """A convolution's bias by itself. Lowering makes this one, and not Dynamo."""
+    return reference.shift(None, x, bias)
+
+
 @torch.compiler.allow_in_graph
 def softmax(x: Tensor, dim: int, log: bool) -> Tensor:
     return torch.log_softmax(x, dim) if log else torch.softmax(x, dim)

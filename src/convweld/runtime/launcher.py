@@ -23,9 +23,9 @@ Unaligned: TypeAlias = tl.pointer_type
 
 
 def kernel(function: Callable[..., None]) -> Any:
-    """`triton.jit`, but arguments annotated `tl.int32`, `tl.int64` or `Unaligned` never cause a new compilation."""
+    """`triton.jit`, but arguments annotated with a type of number, or as `Unaligned`, never cause a new compilation."""
     kinds = function.__annotations__
-    sizes = [name for name, kind in kinds.items() if kind is tl.int32 or kind is tl.int64]
+    sizes = [name for name, kind in kinds.items() if kind is tl.int32 or kind is tl.int64 or kind is tl.float32]
     pointers = [name for name, kind in kinds.items() if kind is Unaligned]
     return triton.jit(function, do_not_specialize=sizes, do_not_specialize_on_alignment=pointers)
 

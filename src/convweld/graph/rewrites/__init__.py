@@ -20,8 +20,10 @@ from convweld.graph.rewrites import (
     precision,
     problems,
     remake,
+    slices,
     squeeze_excite,
     tails,
+    without_norm,
 )
 from convweld.graph.rewrites.changes import applied
 from convweld.graph.tasks.builder import Forward
@@ -40,6 +42,15 @@ def fuse(graph: Graph, needs_gradient: Collection[str] | None = None) -> Graph:
         add.residual,
         tails.activation,
         partial(add.shortcut, needs_gradient=needs_gradient),
+        without_norm.windows,
+        without_norm.convolution,
+        without_norm.shift,
+        without_norm.add,
+        without_norm.activation,
+        without_norm.idle,
+        slices.channels,
+        slices.concatenate,
+        slices.unread,
     ):
         graph = applied(graph, rewrite(graph))
     return graph

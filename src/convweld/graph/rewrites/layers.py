@@ -19,6 +19,9 @@ def convolution_before_norm(graph: Graph) -> Changes:
             if bias := inputs.pop("bias", None):
                 changes[norm.output] = (norm._replace(inputs={**norm.inputs, "conv_bias": bias}),)
             changes[conv.output] = (Node("product", inputs, conv.output, conv.settings, (conv,)),)
+        elif norm.op == "norm" and (shift := graph.private(norm.inputs["x"], "shift")):
+            inputs = {**norm.inputs, "x": shift.inputs["x"], "conv_bias": shift.inputs["bias"]}
+            changes |= {shift.output: (), norm.output: (norm._replace(inputs=inputs),)}
     return changes
 
 

@@ -7,17 +7,24 @@ from dataclasses import replace
 
 import torch
 
-from convweld.graph.nodes import Graph, Node
+from convweld.graph.nodes import CONVOLUTIONS, Graph, Node
 from convweld.graph.problem import Known
 from convweld.graph.rewrites.changes import Changes
 from convweld.runtime.memory import map_form
 
 
 def dtype_wanted(graph: Graph, value: str) -> torch.dtype | None:
-    """The convolutions' dtype, if nothing else reads the value."""
-    readers = graph.readers.get(value, [])
-    by_convolutions = readers and all(role == "x" and node.op != "cast" for node, role in readers)
-    return readers[0][0].settings.dtype if by_convolutions else None
+    """The convolutions' dtype, if nothing else reads the value; or a map that the graph makes, and its slices and
+    concatenations."""
+    wanted = None
+    for node, role in graph.readers.get(value, []):
+        if node.op in ("concatenate", "channels") and value in graph.producers:
+            wanted = dtype_wanted(graph, node.output)
+        else:
+            wanted = node.settings.dtype if role == "x" and node.op in CONVOLUTIONS else None
+        if wanted is None:
+            return None
+    return wanted
 
 
 def narrow(graph: Graph, known: Known) -> Changes:
@@ -37,7 +44,7 @@ def cast(graph: Graph, known: Known) -> Changes:
     """Any other map in another dtype is copied, once for all the convolutions that read it."""
     changes: Changes = {}
     copied = set()
-    for node in (node for node in graph.nodes if node.op == "product"):
+    for node in (node for node in graph.nodes if node.op in ("product", "convolution")):
         x, dtype = node.inputs["x"], node.settings.dtype
         if known.forms[x].dtype != dtype and not dtype_wanted(graph, x):
             copy = Node("cast", {"x": x}, f"{x}.cast", map_form(known.forms[x].shape, dtype))

@@ -1,6 +1,7 @@
 """Each node's settings become the problem that its kernels take."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -8,22 +9,37 @@ import torch
 from convweld.graph.nodes import Graph, Node
 from convweld.graph.problem import Known
 from convweld.graph.rewrites.changes import Changes
-from convweld.ops.common.sizes import gradient_strides
+from convweld.ops.common.sizes import ceil_div, gradient_strides
 from convweld.ops.common.tensors import compute_dtype
-from convweld.ops.conv.problem import ConvProblem
+from convweld.ops.conv.problem import ConvProblem, is_stem
 from convweld.ops.norm.problem import NormProblem, Tail
 from convweld.ops.squeeze_excite.problem import GateProblem
+from convweld.runtime.memory import map_form
 
 
-def _product(graph: Graph, known: Known, node: Node) -> ConvProblem:
-    x, weight, dtype = known.forms[node.inputs["x"]], known.forms[node.inputs["weight"]], known.forms[node.output].dtype
-    window, statistics = node.settings, graph.readers[node.output][0][0]
+def _unfused(known: Known, node: Node) -> ConvProblem:
+    x, weight, window = known.forms[node.inputs["x"]], known.forms[node.inputs["weight"]], node.settings
+    dtype = known.forms[node.parts[0].output].dtype
     return ConvProblem(
         known.device, dtype, x.shape, weight.shape, weight.dtype, gradient_strides(weight.shape, weight.strides),
         window.stride, window.sides(x.shape[2:], weight.shape[2:]), window.dilation, window.groups,
         tf32=known.problem.modes.tf32 and dtype == torch.float32 and known.device.has_tf32,
-        moments=statistics.settings.batch_statistics,
     )  # fmt: skip
+
+
+def _product(graph: Graph, known: Known, node: Node) -> ConvProblem:
+    return replace(_unfused(known, node), moments=graph.readers[node.output][0][0].settings.batch_statistics)
+
+
+def _convolution(graph: Graph, known: Known, node: Node) -> ConvProblem:
+    """Tensor cores want filters in eights, and cuDNN would pad the whole map in each pass. So filters of zeros are
+    added instead, and the bias's pass leaves their channels out."""
+    problem, readers = _unfused(known, node), graph.readers.get(node.output, [])
+    reader = readers[0][0] if readers and node.output != node.parts[0].output else None
+    if not reader or "residual" in reader.inputs or problem.weight[0] % 8 == 0 or is_stem(problem):
+        return problem
+    weight = (ceil_div(problem.weight[0], 8) * 8, *problem.weight[1:])
+    return replace(problem, weight=weight, weight_strides=map_form(weight, problem.dtype).strides)
 
 
 def _norm(known: Known, statistics: Node, output: str, tail: Tail) -> NormProblem:
@@ -54,6 +70,7 @@ def _gate(graph: Graph, known: Known, node: Node) -> GateProblem:
 
 _PROBLEMS: dict[str, Callable[[Graph, Known, Node], Any]] = {
     "product": _product,
+    "convolution": _convolution,
     "statistics": _statistics,
     "normalize": _normalize,
     "gate": _gate,
@@ -61,4 +78,6 @@ _PROBLEMS: dict[str, Callable[[Graph, Known, Node], Any]] = {
 
 
 def describe(graph: Graph, known: Known) -> Changes:
-    return {node.output: (node._replace(settings=_PROBLEMS[node.op](graph, known, node)),) for node in graph.nodes}
+    """The other nodes' problems depend on where their maps lie, so their tasks make them."""
+    nodes = (node for node in graph.nodes if node.op in _PROBLEMS)
+    return {node.output: (node._replace(settings=_PROBLEMS[node.op](graph, known, node)),) for node in nodes}

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from convweld.graph.nodes import Node
-from convweld.graph.tasks import cast, conv, gram, norm, squeeze_excite
+from convweld.graph.tasks import bias, cast, conv, gram, norm, slices, squeeze_excite, windows
 from convweld.graph.tasks.builder import Backward, Forward
 
 
@@ -22,4 +22,10 @@ OPS = {
     "gram": Tasks(gram.moments, gram.backward),
     "gram_normalize": Tasks(gram.forward, gram.through_mask),
     "gate": Tasks(squeeze_excite.forward, squeeze_excite.backward),
+    "convolution": Tasks(conv.forward, conv.backward),
+    "bias": Tasks(bias.forward, bias.backward),
+    "resample": Tasks(windows.forward, windows.backward),
+    "maxima": Tasks(windows.forward, windows.backward),
+    "concatenate": Tasks(slices.concatenate, slices.split_gradient),
+    "channels": Tasks(slices.channels, slices.add_to_source),
 }

@@ -1,4 +1,4 @@
-"""A convolution before a norm: dense, grouped or depthwise."""
+"""A convolution: dense, grouped or depthwise."""
 
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -41,13 +41,17 @@ def _weight_form(problem: ConvProblem) -> Form:
     return _kernels(problem)[1].packed_weight if problem.is_depthwise else map_form(problem.weight, problem.dtype)
 
 
+def _is_padded(tasks: Builder, node: Node) -> bool:
+    return problem_of(node).weight[0] != tasks.forms[node.inputs["weight"]].shape[0]
+
+
 def operands(tasks: Builder, node: Node) -> Operands:
     x, weight, name = node.inputs["x"], node.inputs["weight"], node.output
     if packs(node, tasks.known):
         images, filters = packed_forms(problem_of(node))
         return Operands(tasks.value(f"{name}.x", images), tasks.value(f"{name}.w", filters))
     given, form = tasks.forms[weight], _weight_form(problem_of(node))
-    serves = given.dtype == form.dtype and has_strides(form, given.strides)
+    serves = given.dtype == form.dtype and not _is_padded(tasks, node) and has_strides(form, given.strides)
     return Operands(x, weight if serves else tasks.value(f"{name}.w", form))
 
 
@@ -57,7 +61,7 @@ def prepare(tasks: Forward, node: Node) -> Operands:
         tasks.task(node, passes.OP, "pack_images", problem_of(node), {"x": node.inputs["x"]}, {"out": x})
         tasks.task(node, passes.OP, "pack_filters", problem_of(node), {"x": node.inputs["weight"]}, {"out": w})
     elif w != node.inputs["weight"]:
-        tasks.elementwise(node, "copy", {"x": node.inputs["weight"]}, w)
+        tasks.elementwise(node, "copy_filters" if _is_padded(tasks, node) else "copy", {"x": node.inputs["weight"]}, w)
     return found
 
 
@@ -74,17 +78,14 @@ def normalized(tasks: Forward, node: Node) -> None:
     reads = prepare(tasks, node)._asdict() | {
         role: value for role, value in node.inputs.items() if role not in ("x", "weight")
     }
-    tasks.task(node, passes.OP, "forward", node.settings, reads, {"y": node.output}, Shown(passes.OP), Shown(NORM))
+    problem = replace(node.settings, pitch=tasks.pitch(node.output))
+    tasks.task(node, passes.OP, "forward", problem, reads, {"y": node.output}, Shown(passes.OP), Shown(NORM))
 
 
 def _data_gradient(tasks: Backward, node: Node, dy: str, w: str) -> None:
     x, problem = node.inputs["x"], node.settings
     form = map_form(problem.input, problem.dtype)
-    earlier = tasks.gradients.get(x)
-    adds_onto = (
-        earlier and problem.groups == 1 and not is_stem(problem) and tasks.forms[earlier.name].dtype == form.dtype
-    )
-    if onto := tasks.take(x) if adds_onto else None:
+    if onto := tasks.take_dense(x, form.dtype) if problem.groups == 1 and not is_stem(problem) else None:
         problem = replace(problem, accumulates=True, overwrites=onto.disposable and onto.name != dy)
     op, problem = _kernels(problem)
     dx = tasks.new_gradient(x, form)
@@ -105,7 +106,12 @@ def backward(tasks: Backward, node: Node) -> None:
     (x, w), dy = operands(tasks, node), tasks.complete(node.output)
     if dw := tasks.wanted(node.inputs["weight"]):
         op, problem = _kernels(node.settings)
-        tasks.task(node, op, "weight_gradient", problem, {"x": x, "dy": dy}, {"dw": dw}, Shown(op))
+        found = dw
+        if _is_padded(tasks, node):
+            found = tasks.new_gradient(node.inputs["weight"], map_form(problem.weight, problem.weight_dtype))
+        tasks.task(node, op, "weight_gradient", problem, {"x": x, "dy": dy}, {"dw": found}, Shown(op))
+        if found != dw:
+            tasks.elementwise(node, "copy_filters", {"x": found}, dw)
     if tasks.needs(node.inputs["x"]):
         _data_gradient(tasks, node, dy, w)
     tasks.give(node, node.inputs["weight"], dw)

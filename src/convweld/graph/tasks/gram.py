@@ -39,7 +39,13 @@ def forward(tasks: Forward, node: Node) -> None:
         reads["residual"], reads["shortcut_w"] = conv.operands(tasks, shortcut)
     mask = tasks.if_saved(f"{node.output}.mask")
     epilogue = replace(node.settings, differentiable=mask is not None)
-    problem = replace(main.settings.conv, moments=False, epilogue=epilogue, paired=shortcut is not None)
+    problem = replace(
+        main.settings.conv,
+        moments=False,
+        epilogue=epilogue,
+        paired=shortcut is not None,
+        pitch=tasks.pitch(node.output),
+    )
     shown = []
     for layer in filter(None, (main, shortcut)):
         kernel = "fold_moments" if _spread(tasks, layer) else None
@@ -81,8 +87,7 @@ def backward(tasks: Backward, node: Node) -> None:
         norm.show(tasks, "fold_weight_gradient", statistics)
     tasks.give(node, node.inputs["weight"], dw)
     if tasks.needs(source):
-        earlier = tasks.gradients.get(source)
-        onto = tasks.take(source) if earlier and tasks.forms[earlier.name].dtype == problem.dtype else None
+        onto = tasks.take_dense(source, problem.dtype)
         dx = tasks.new_gradient(source)
         reads |= {**between, "onto": onto.name if onto else None}
         tasks.task(node, OP, "data_gradient", problem, reads, {"dx": dx}, Shown(CONV))

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from convweld.graph.nodes import Node
+from convweld.graph.tasks import moments
 from convweld.graph.tasks.builder import Backward, Forward
 from convweld.ops.norm.passes import OP
 from convweld.ops.norm.problem import NormProblem
@@ -28,19 +29,18 @@ def _applying_kernel(tasks: Forward, node: Node) -> str | None:
 
 def statistics(tasks: Forward, node: Node) -> None:
     reads: dict[str, Any] = dict(node.inputs)
-    y = reads.pop("y", None)
-    if node.settings.settings.batch_statistics:
-        reads["moments"] = tasks.moments.get(y, f"{node.output}.moments")
-        if y not in tasks.moments:
-            tasks.task(node, OP, "moments", node.settings, {"y": y}, {"moments": reads["moments"]})
+    reads["y"], problem = None, node.settings
+    if problem.settings.batch_statistics:
+        reads["moments"], problem = moments.of(tasks, node)
     kernel = _applying_kernel(tasks, node)
     shown = [Shown(OP, kernel, node.parts[0].output)] if kernel else []
-    tasks.task(node, OP, "statistics", node.settings, reads, {"statistics": node.output}, *shown)
+    tasks.task(node, OP, "statistics", problem, reads, {"statistics": node.output}, *shown)
 
 
 def forward(tasks: Forward, node: Node) -> None:
     kept = {role: tasks.if_saved(f"{node.output}.{role}") for role in ("mask", "winners", "winning_y")}
-    problem = replace(node.settings, differentiable=any(kept.values()))
+    pitches = {"y_pitch": tasks.pitch(node.inputs["y"]), "pitch": tasks.pitch(node.output)}
+    problem = replace(node.settings, differentiable=any(kept.values()), **pitches)
     tasks.task(node, OP, "forward", problem, node.inputs, {**kept, "out": node.output})
 
 
@@ -99,6 +99,7 @@ def _reaches(tasks: Backward, y: str) -> bool:
 def through_norm(tasks: Backward, node: Node, problem: NormProblem, gradient: str) -> None:
     """For a node with a normalize's roles."""
     tail, y, residual = problem.tail, node.inputs["y"], node.inputs.get("residual")
+    problem = replace(problem, y_pitch=tasks.pitch(y), gradient_pitch=tasks.pitch(gradient))
     norms = {role: tasks.graph.producers[value] for role, value in node.inputs.items() if role.endswith("statistics")}
     reads = {**node.inputs, "gradient": gradient, "residual": residual if tail.rereads_residual else None}
     reads["mask"] = tasks.value(f"{node.output}.mask", problem.mask) if tail.keeps_mask else None
@@ -119,7 +120,11 @@ def through_norm(tasks: Backward, node: Node, problem: NormProblem, gradient: st
     if residual and _reaches(tasks, residual) if tail.residual_normed else tasks.needs(residual):
         passes_through = not tail.residual_normed and tail.after.name == "none" and tail.residual == problem.out_dtype
         at_residual = gradient if passes_through else tasks.wanted(residual)
-    dy = tasks.new_gradient(y) if _reaches(tasks, y) or (at_residual and not passes_through) else None
+    dy = reads["onto"] = tasks.take_to_add_onto(y, beside=gradient)
+    if dy:
+        problem = replace(problem, accumulates=True, pitch=tasks.pitch(dy))
+    elif _reaches(tasks, y) or (at_residual and not passes_through):
+        dy = tasks.new_gradient(y)
     if dy:
         writes = {"dy": dy, "residual_gradient": None if passes_through else at_residual}
         tasks.task(node, OP, "input_gradient", problem, reads, writes)
@@ -130,7 +135,7 @@ def through_norm(tasks: Backward, node: Node, problem: NormProblem, gradient: st
 
 
 def backward(tasks: Backward, node: Node) -> None:
-    gradient = tasks.complete(node.output)
+    gradient = tasks.complete(node.output, may_be_slice=not node.settings.tail.pool)
     if node.settings.tail.pool:
         _through_pool(tasks, node, gradient)
     else:

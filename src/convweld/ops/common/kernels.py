@@ -136,9 +136,21 @@ def program_tile(channels: tl.tensor, BLOCK_CHANNELS: tl.constexpr) -> tuple[tl.
 
 
 @triton.jit
-def pitch_of(channels: tl.tensor, OUT_PITCH: tl.constexpr) -> tl.tensor:
-    """Elements between a destination's pixels. OUT_PITCH is 0 for a whole map, and else the wider map's channels."""
-    if OUT_PITCH:
-        return tl.full((), OUT_PITCH, tl.int32)
+def pitch_of(channels: tl.tensor, PITCH: tl.constexpr) -> tl.tensor:
+    """Elements between a map's pixels. PITCH is 0 for a whole map, and else the wider map's channels."""
+    if PITCH:
+        return tl.full((), PITCH, tl.int32)
     else:
         return channels
+
+
+@triton.jit
+def at_rows(map_ptr: tl.tensor, row: tl.tensor, pitch: tl.tensor, channel: tl.tensor, ALIGN: tl.constexpr) -> tl.tensor:
+    """Pointers to a tile of a map whose pitch is known only at run time."""
+    return map_ptr + (row.to(tl.int64) * aligned(pitch, ALIGN) + channel)
+
+
+@triton.jit
+def load_tile(map_ptr: tl.tensor, row: tl.tensor, channel: tl.tensor, inside: tl.tensor, pitch: tl.tensor) -> tl.tensor:
+    """In float32, and zero outside the map."""
+    return tl.load(map_ptr + (row.to(tl.int64) * pitch + channel), mask=inside, other=0.0).to(tl.float32)

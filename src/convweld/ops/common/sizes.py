@@ -73,3 +73,9 @@ def is_dense(shape: Any, strides: Any) -> bool:
 def gradient_strides(shape: Any, strides: Any) -> Any:
     """As autograd lays out a parameter's gradient: like the parameter if that is dense, and else row-major."""
     return strides if is_dense(shape, strides) else tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+def pooled_side(side: Any, size: int, stride: int, padding: int, ceil_mode: bool) -> Any:
+    """With `ceil_mode` the last window may overhang, but it starts before the padding at the end does."""
+    overhang = min(stride - 1, size - padding - 1) if ceil_mode else 0
+    return (side + 2 * padding - size + overhang) // stride + 1

@@ -47,6 +47,17 @@ def copy(problem: CopyProblem) -> Plan:
     return Plan("copy", ("x",), ("out",), {"out": problem.target}, (Step(torch.Tensor.copy_, ("out", "x")),))
 
 
+def _copy_filters(out: torch.Tensor, x: torch.Tensor) -> None:
+    if len(out) > len(x):
+        out.zero_()
+    out[: len(x)].copy_(x[: len(out)])
+
+
+def copy_filters(problem: CopyProblem) -> Plan:
+    """From a weight to one that is padded with filters of zeros, or back."""
+    return Plan("copy_filters", ("x",), ("out",), {"out": problem.target}, (Step(_copy_filters, ("out", "x")),))
+
+
 def _copy_pairs(*tensors: torch.Tensor) -> None:
     count = len(tensors) // 2
     copy_many(tensors[count:], tensors[:count])
@@ -67,5 +78,6 @@ def add(problem: CopyProblem) -> Plan:
 
 
 registry.register(Kernel(OP, "copy", "reference", "copy", copy))
+registry.register(Kernel(OP, "copy_filters", "reference", "copy_filters", copy_filters))
 registry.register(Kernel(OP, "copies", "reference", "copies", copies))
 registry.register(Kernel(OP, "add", "reference", "add", add))

@@ -38,7 +38,10 @@ def over_rows(kernel: Any, problem: NormProblem, rows: int, tile: configs.Tile, 
         "ACT": tuple(problem.tail.act),
         "AFTER": tuple(problem.tail.after),
         "BY_CHANNEL": problem.tail.by_channel,
+        "Y_PITCH": problem.y_pitch,
+        "GRADIENT_PITCH": problem.gradient_pitch,
         "OUT_PITCH": problem.pitch,
+        "ACCUMULATES": problem.accumulates,
         "ALIGN": alignment(problem.channels),
         "BLOCK_ROWS": layout.rows,
         "BLOCK_CHANNELS": layout.channels,
@@ -70,6 +73,17 @@ def moments(problem: NormProblem) -> Plan:
     return _single(launch, ("y",), ("moments",), {"moments": form})
 
 
+def _merging(problem: NormProblem) -> Launch:
+    pitch, first = problem.table or (problem.channels, 0)
+    return _over_parts(norm_merge, problem, pitch=pitch, first=first)
+
+
+def merge(problem: NormProblem) -> Plan:
+    """It is always given the table."""
+    step = Step(_merging(problem), ("moments", "table", Length("moments")))
+    return Plan("norm_merge", ("moments",), ("table",), {}, (step,))
+
+
 def _advance(counter: Tensor) -> None:
     counter.add_(1)
 
@@ -80,12 +94,13 @@ def statistics(problem: NormProblem) -> Plan:
     if problem.ranks > 1 and problem.settings.group is not None:
         source = "gathered"
         buffers |= {"own": table_form(1, 3, problem.channels), source: table_form(problem.ranks, 3, problem.channels)}
-        steps.append(Step(_over_parts(norm_merge, problem), ("moments", "own", Length("moments"))))
+        steps.append(Step(_merging(problem), ("moments", "own", Length("moments"))))
         steps.append(Step(partial(ranks.gather_moments, problem.settings.group), ("own",), source))
     if problem.settings.cumulative:
         steps.append(Step(_advance, ("counter",)))
     norm = ("weight", "bias", "running_mean", "running_var", "counter", "conv_bias", "momentum", "eps")
-    finalize = _over_parts(norm_finalize, problem, CUMULATIVE=problem.settings.cumulative)
+    pitch = problem.table[0] if problem.table else 0
+    finalize = _over_parts(norm_finalize, problem, CUMULATIVE=problem.settings.cumulative, PITCH=pitch)
     steps.append(Step(finalize, (source, "statistics", *norm, Length(source))))
     return Plan("norm_finalize", ("moments", *norm), ("statistics",), buffers, tuple(steps))
 

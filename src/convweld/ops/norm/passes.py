@@ -24,7 +24,7 @@ def _reference(problem: NormProblem) -> Callable[..., Any]:
 
 
 _BACKWARD = ("sums", "terms", "input_gradient", "mask_gradient", "act_gradient", "after_gradient")
-for _stage in ("moments", "statistics", "forward", *_BACKWARD):
+for _stage in ("moments", "merge", "statistics", "forward", *_BACKWARD):
     _ours = Deferred(f"convweld.ops.norm.launch:{_stage}")
     registry.register(Kernel(OP, _stage, "triton", f"norm_{_stage}", _ours, FLOATS, refuses=refusals))
 # The reference is the whole norm, and autograd differentiates it.

@@ -50,7 +50,7 @@ class Tail(NamedTuple):
 
 @dataclass(frozen=True)
 class NormProblem:
-    """Feature maps are dense, channels-last and aligned to 16 bytes."""
+    """Feature maps are channels-last and aligned to 16 bytes."""
 
     device: Device
     dtype: torch.dtype
@@ -61,6 +61,12 @@ class NormProblem:
     ranks: int = 1  # that share the statistics
     differentiable: bool = True
     pitch: int = 0  # of the map that the pass writes, if that is a channel slice of a wider one
+    y_pitch: int = 0  # and of the maps that it reads. A pool's passes take neither
+    gradient_pitch: int = 0
+    table: tuple[int, int] | None = (
+        None  # the pitch of a table of moments that norms share, and the first channel in it
+    )
+    accumulates: bool = False  # y's gradient is added to what its destination holds
 
     @property
     def layout(self) -> str:

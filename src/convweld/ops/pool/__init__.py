@@ -1,1 +1,1 @@
-"""Max-pooling, as the last step of a norm's pass."""
+"""Max-pooling: as the last step of a norm's pass, or by itself."""

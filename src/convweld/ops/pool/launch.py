@@ -1,14 +1,18 @@
-"""Plans for a norm whose tail ends in a max-pool."""
+"""Plans for a norm whose tail ends in a max-pool, and for a max-pool by itself."""
 
+import math
 from typing import Any
 
 import torch
 
+from convweld.ops.common.rows import tiling
 from convweld.ops.common.sizes import ceil_div, grid_dividers
 from convweld.ops.norm.configs import Tile
 from convweld.ops.norm.launch import over_rows
 from convweld.ops.norm.problem import NormProblem
-from convweld.ops.pool import kernels
+from convweld.ops.pool.kernels.after_norm import norm_pool, norm_pool_input_gradient
+from convweld.ops.pool.kernels.alone import max_pool, max_pool_input_gradient
+from convweld.ops.pool.problem import PoolProblem
 from convweld.runtime.launcher import Launch
 from convweld.runtime.memory import map_form
 from convweld.runtime.steps import Plan, Step
@@ -20,7 +24,7 @@ _UNPOOLING = Tile(256, 32)
 def _over_windows(kernel: Any, problem: NormProblem, tile: Tile, height: int, width: int) -> Launch:
     """Bind a kernel whose rows are the pixels of a height × width grid."""
     assert problem.tail.pool
-    size, stride, padding = problem.tail.pool
+    size, stride, padding, _ = problem.tail.pool
     return over_rows(
         kernel, problem, problem.shape[0] * height * width, tile,
         height=problem.shape[2], width=problem.shape[3], out_height=problem.output[2], out_width=problem.output[3],
@@ -33,15 +37,42 @@ def forward(problem: NormProblem) -> Plan:
     if problem.differentiable:
         buffers["winners"] = map_form(problem.output, torch.uint8)
         buffers["winning_y"] = map_form(problem.output, problem.dtype)
-    launch = _over_windows(kernels.norm_pool, problem, _POOLING, *problem.output[2:])
+    launch = _over_windows(norm_pool, problem, _POOLING, *problem.output[2:])
     reads, writes = ("y", "statistics"), ("winners", "winning_y", "out")
     return Plan("norm_pool", reads, writes, buffers, (Step(launch, reads + writes),))
 
 
 def input_gradient(problem: NormProblem) -> Plan:
     assert problem.tail.pool
-    _, strides, paddings = problem.tail.pool
+    _, strides, paddings, _ = problem.tail.pool
     cells = (ceil_div(problem.shape[2 + axis] + paddings[axis], strides[axis]) for axis in (0, 1))
-    launch = _over_windows(kernels.norm_pool_input_gradient, problem, _UNPOOLING, *cells)
+    launch = _over_windows(norm_pool_input_gradient, problem, _UNPOOLING, *cells)
     reads, buffers = ("gradient", "y", "statistics", "winners", "terms"), {"dy": problem.y_gradient}
     return Plan("norm_pool_input_gradient", reads, ("dy",), buffers, (Step(launch, (*reads, "dy")),))
+
+
+def _alone(kernel: Any, problem: PoolProblem, shape: Any, taps: int, **pitches: int) -> Launch:
+    """Bind a kernel that writes a map of this shape, and whose taps go in equal rounds of at most nine."""
+    size, stride, padding, _ = problem.settings
+    tiles = tiling(problem.device, shape, 1024, problem.x, problem.z, problem.out)
+    return Launch(
+        kernel, problem.device, tiles.grid, **tiles.arguments, **pitches, **grid_dividers(*shape[2:]),
+        x_pitch=problem.x.pitch, out_pitch=problem.out.pitch,
+        height=problem.input[2], width=problem.input[3], out_height=problem.output[2], out_width=problem.output[3],
+        SIZE=size, STRIDE=stride, PADDING=padding, TAPS=ceil_div(taps, ceil_div(taps, 9)), num_stages=1,
+    )  # fmt: skip
+
+
+def forward_alone(problem: PoolProblem) -> Plan:
+    """It writes the winners if it is given a destination for them."""
+    launch = _alone(max_pool, problem, problem.output, math.prod(problem.settings.size))
+    buffers = {"out": map_form(problem.output, problem.dtype, problem.out.pitch)}
+    return Plan("max_pool", ("x",), ("winners", "out"), buffers, (Step(launch, ("x", "winners", "out")),))
+
+
+def input_gradient_alone(problem: PoolProblem) -> Plan:
+    windows = math.prod(ceil_div(size, stride) for size, stride, _ in problem.settings.axes)
+    z_pitch = problem.z.pitch if problem.z else 0
+    launch = _alone(max_pool_input_gradient, problem, problem.input, windows, z_pitch=z_pitch)
+    reads, buffers = ("x", "winners", "z"), {"out": map_form(problem.input, problem.dtype, problem.out.pitch)}
+    return Plan("max_pool_input_gradient", reads, ("out",), buffers, (Step(launch, (*reads, "out")),))

@@ -1,8 +1,11 @@
-"""The pooling passes in the registry. They take the place of a norm's own where its tail ends in a pool."""
+"""The max-pool's passes in the registry. Where a norm's tail ends in a pool, they take the place of the norm's own."""
 
+from convweld.ops.common import rows
 from convweld.ops.common.tensors import FLOATS
 from convweld.ops.norm.passes import OP, refusals
 from convweld.ops.norm.problem import NormProblem
+from convweld.ops.pool.problem import PoolProblem
+from convweld.ops.resample.passes import POOL
 from convweld.runtime.registry import Deferred, Kernel, registry
 
 
@@ -10,8 +13,20 @@ def _pools(problem: NormProblem) -> bool:
     return problem.tail.pool is not None
 
 
+def _is_alone(problem: object) -> bool:
+    return isinstance(problem, PoolProblem)
+
+
+def _refusals(problem: PoolProblem) -> list[str]:
+    return rows.refusals(problem.input, problem.output)
+
+
 for _stage in ("forward", "input_gradient"):
     _build = Deferred(f"convweld.ops.pool.launch:{_stage}")
     registry.register(
         Kernel(OP, _stage, "triton", f"norm_pool_{_stage}", _build, FLOATS, refuses=refusals, covers=_pools, priority=1)
+    )
+    _build = Deferred(f"convweld.ops.pool.launch:{_stage}_alone")
+    registry.register(
+        Kernel(POOL, _stage, "triton", "max_pool", _build, FLOATS, refuses=_refusals, covers=_is_alone, priority=1)
     )

@@ -1,6 +1,16 @@
-"""A pool's window."""
+"""A max-pool's window, and a description of one that runs by itself."""
 
+import math
+from dataclasses import dataclass
 from typing import Any, NamedTuple
+
+import torch
+
+from convweld.ops.common.rows import Place
+from convweld.ops.common.sizes import pooled_side
+from convweld.ops.common.tensors import Shape
+from convweld.runtime.device import Device
+from convweld.runtime.memory import Form, map_form
 
 
 class MaxPool(NamedTuple):
@@ -9,12 +19,40 @@ class MaxPool(NamedTuple):
     size: tuple[int, ...]
     stride: tuple[int, ...]
     padding: tuple[int, ...]
+    ceil_mode: bool = False
+
+    @property
+    def axes(self) -> list[tuple[int, int, int]]:
+        return list(zip(self.size, self.stride, self.padding, strict=True))
 
     def output(self, shape: tuple[Any, ...]) -> Any:
-        windows = zip(shape[2:], *self, strict=True)
-        return *shape[:2], *((side + 2 * padding - size) // stride + 1 for side, size, stride, padding in windows)
+        sides = zip(shape[2:], self.axes, strict=True)
+        return *shape[:2], *(pooled_side(side, *window, self.ceil_mode) for side, window in sides)
 
     @property
     def is_small(self) -> bool:
-        """Our kernels unroll the taps, and gather a gradient from a few windows."""
-        return all(0 <= 2 * pad <= size <= 3 and 1 < stride <= 3 for size, stride, pad in zip(*self, strict=True))
+        """Whether it can join a norm, whose kernels unroll the taps and gather a gradient from a few windows."""
+        return all(0 <= 2 * pad <= size <= 3 and 1 < stride <= 3 for size, stride, pad in self.axes)
+
+
+@dataclass(frozen=True)
+class PoolProblem:
+    """A pass reads x, adds z if it has one, and writes out. In backward x is the output's gradient."""
+
+    device: Device
+    dtype: torch.dtype  # of out
+    settings: MaxPool
+    input: Shape  # forward's
+    output: Shape
+    x: Place
+    out: Place
+    z: Place | None = None
+
+    @property
+    def layout(self) -> str:
+        return "channels_last"
+
+    @property
+    def winners(self) -> Form:
+        """For each output, the number of the tap that gave it."""
+        return map_form(self.output, torch.uint8 if math.prod(self.settings.size) <= 256 else torch.int32)

@@ -4,7 +4,7 @@ and dy = scale·g + slope·(y − mean) + offset."""
 import triton
 import triton.language as tl
 
-from convweld.ops.common.kernels import aligned, narrow, pitch_of, program_tile
+from convweld.ops.common.kernels import aligned, load_tile, narrow, pitch_of, program_tile
 from convweld.ops.elementwise.kernels.activations import activate, through_activation, through_mask
 from convweld.ops.elementwise.kernels.masks import load_mask
 from convweld.ops.norm.kernels.statistics import COUNT, INVERSE_DEVIATION, SCALE, load_norm, normalize, per_channel
@@ -30,6 +30,8 @@ def _through_tail(
     ACT: tl.constexpr,
     AFTER: tl.constexpr,
     BY_CHANNEL: tl.constexpr,
+    Y_PITCH: tl.constexpr,
+    GRADIENT_PITCH: tl.constexpr,
     RESIDUAL_NORMED: tl.constexpr,
 ) -> tl.tuple:
     """One tile's gradient at the norm's output and y; then its gradient at the add and the residual's own y; and each
@@ -38,16 +40,15 @@ def _through_tail(
     Activations are recomputed from y, which is read anyway. Gradients outside the map are zero.
     """
     inside = (row < rows) & (channel < channels)
-    offset = row.to(tl.int64) * channels + channel
-    at_out = tl.load(gradient_ptr + offset, mask=inside, other=0.0).to(tl.float32)
-    y = tl.load(y_ptr + offset, mask=inside, other=0.0).to(tl.float32)
+    at_out = load_tile(gradient_ptr, row, channel, inside, pitch_of(channels, GRADIENT_PITCH))
+    y = load_tile(y_ptr, row, channel, inside, pitch_of(channels, Y_PITCH))
     normed = normalize(y, norm)
     sample_scale = 1.0
     if sample_scale_ptr is not None:
         sample_scale = load_scale(sample_scale_ptr, row, rows, channel, channels, sample_rows, BY_CHANNEL)
     residual_y, summed = y, activate(normed, ACT, slopes[0]) * sample_scale
     if residual_ptr is not None:
-        residual_y = tl.load(residual_ptr + offset, mask=inside, other=0.0).to(tl.float32)
+        residual_y = load_tile(residual_ptr, row, channel, inside, channels)
         summed += normalize(residual_y, residual_norm) if RESIDUAL_NORMED else residual_y
     if mask_ptr is not None:
         at_add = through_mask(at_out, load_mask(mask_ptr, row, rows, channels, channel.shape[1]), AFTER)
@@ -99,6 +100,8 @@ def norm_gradient_sums(
     ACT: tl.constexpr,
     AFTER: tl.constexpr,
     BY_CHANNEL: tl.constexpr,
+    Y_PITCH: tl.constexpr,
+    GRADIENT_PITCH: tl.constexpr,
     ALIGN: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
     BLOCK_CHANNELS: tl.constexpr,
@@ -118,7 +121,7 @@ def norm_gradient_sums(
         row = start + tl.arange(0, BLOCK_ROWS)[:, None]
         at_norm, y, at_add, residual_y, at_slopes = _through_tail(
             gradient_ptr, y_ptr, norm, residual_ptr, residual_norm, sample_scale_ptr, slopes, mask_ptr,
-            row, rows, channel, channels, sample_rows, ACT, AFTER, BY_CHANNEL, NORMED,
+            row, rows, channel, channels, sample_rows, ACT, AFTER, BY_CHANNEL, Y_PITCH, GRADIENT_PITCH, NORMED,
         )  # fmt: skip
         plain += at_norm
         centred += at_norm * (y - norm[0])
@@ -240,7 +243,10 @@ def norm_input_gradient(
     ACT: tl.constexpr,
     AFTER: tl.constexpr,
     BY_CHANNEL: tl.constexpr,
+    Y_PITCH: tl.constexpr,
+    GRADIENT_PITCH: tl.constexpr,
     OUT_PITCH: tl.constexpr,
+    ACCUMULATES: tl.constexpr,
     ALIGN: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
     BLOCK_CHANNELS: tl.constexpr,
@@ -257,12 +263,14 @@ def norm_input_gradient(
     slopes = load_slopes(act_slopes_ptr, after_slopes_ptr, channel, channels, ACT, AFTER)
     at_norm, y, at_add, residual_y, _ = _through_tail(
         gradient_ptr, y_ptr, norm, residual_ptr, residual_norm, sample_scale_ptr, slopes, mask_ptr,
-        row, rows, channel, channels, sample_rows, ACT, AFTER, BY_CHANNEL, NORMED,
+        row, rows, channel, channels, sample_rows, ACT, AFTER, BY_CHANNEL, Y_PITCH, GRADIENT_PITCH, NORMED,
     )  # fmt: skip
     inside = (row < rows) & (channel < channels)
     offset = row.to(tl.int64) * channels + channel
     at_y = through_norm(at_norm, y, norm, load_terms(terms_ptr, channel, channels))
     destination = row.to(tl.int64) * pitch_of(channels, OUT_PITCH) + channel
+    if ACCUMULATES:
+        at_y += tl.load(y_gradient_ptr + destination, mask=inside, other=0.0).to(tl.float32)
     tl.store(y_gradient_ptr + destination, narrow(at_y, y_gradient_ptr.dtype.element_ty), mask=inside)
     if activated_ptr is not None:
         activated = narrow(activate(normalize(y, norm), ACT, slopes[0]), activated_ptr.dtype.element_ty)

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from convweld.ops.common.kernels import aligned, merge_moments, narrow, pitch_of, program_tile, store_moments
+from convweld.ops.common.kernels import aligned, load_tile, merge_moments, narrow, pitch_of, program_tile, store_moments
 from convweld.ops.elementwise.kernels.activations import activate, is_flat
 from convweld.ops.elementwise.kernels.masks import store_mask
 from convweld.ops.norm.kernels.statistics import COUNT, INVERSE_DEVIATION, MEAN, SCALE, SHIFT, load_norm, normalize
@@ -25,9 +25,11 @@ def _merge_lanes(
 
 
 @triton.jit
-def _load_rows(y_ptr: tl.tensor, row: tl.tensor, rows: tl.tensor, channel: tl.tensor, channels: tl.tensor) -> tl.tensor:
-    inside = (row < rows) & (channel < channels)
-    return tl.load(y_ptr + row.to(tl.int64) * channels + channel, mask=inside, other=0.0).to(tl.float32)
+def _load_rows(
+    y_ptr: tl.tensor, row: tl.tensor, rows: tl.tensor, channel: tl.tensor, channels: tl.tensor, PITCH: tl.constexpr
+) -> tl.tensor:
+    at = y_ptr + row.to(tl.int64) * pitch_of(channels, PITCH) + channel
+    return tl.load(at, mask=(row < rows) & (channel < channels), other=0.0).to(tl.float32)
 
 
 @kernel
@@ -38,6 +40,7 @@ def norm_moments(
     channels: tl.int32,
     parts: tl.int32,
     STAGES: tl.constexpr,
+    Y_PITCH: tl.constexpr,
     ALIGN: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
     BLOCK_CHANNELS: tl.constexpr,
@@ -49,11 +52,11 @@ def norm_moments(
     part, channel = program_tile(channels, BLOCK_CHANNELS)
     lane = tl.arange(0, BLOCK_ROWS)[:, None]
     first, jump = part * BLOCK_ROWS, parts * BLOCK_ROWS
-    origins = _load_rows(y_ptr, first + lane, rows, channel, channels)
+    origins = _load_rows(y_ptr, first + lane, rows, channel, channels, Y_PITCH)
     means = tl.zeros((BLOCK_ROWS, BLOCK_CHANNELS), tl.float32)
     m2s, steps = means, tl.full((), 1.0, tl.float32)
     for start in tl.range(first + jump, rows, jump, num_stages=STAGES):
-        gap = _load_rows(y_ptr, start + lane, rows, channel, channels) - origins - means
+        gap = _load_rows(y_ptr, start + lane, rows, channel, channels, Y_PITCH) - origins - means
         steps += 1.0
         share = 1.0 / steps
         means += gap * tl.where(start + lane < rows, share, 0.0)
@@ -86,7 +89,12 @@ def _advance(
 
 @triton.jit
 def _merge_parts(
-    moments_ptr: tl.tensor, parts: tl.tensor, channel: tl.tensor, channels: tl.tensor, BLOCK_PARTS: tl.constexpr
+    moments_ptr: tl.tensor,
+    parts: tl.tensor,
+    channel: tl.tensor,
+    channels: tl.tensor,
+    pitch: tl.tensor,
+    BLOCK_PARTS: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """The count, mean and M2 of all parts, merged in a fixed order."""
     counts = tl.zeros((BLOCK_PARTS, channel.shape[0]), tl.float32)
@@ -94,9 +102,9 @@ def _merge_parts(
     for start in range(0, parts, BLOCK_PARTS):
         part = start + tl.arange(0, BLOCK_PARTS)[:, None]
         inside = (part < parts) & (channel[None, :] < channels)
-        at = moments_ptr + part.to(tl.int64) * 3 * channels + channel[None, :]
-        count, mean = tl.load(at, mask=inside, other=0.0), tl.load(at + channels, mask=inside, other=0.0)
-        m2 = tl.load(at + 2 * channels, mask=inside, other=0.0)
+        at = moments_ptr + part.to(tl.int64) * 3 * pitch + channel[None, :]
+        count, mean = tl.load(at, mask=inside, other=0.0), tl.load(at + pitch, mask=inside, other=0.0)
+        m2 = tl.load(at + 2 * pitch, mask=inside, other=0.0)
         means = tl.where(counts == 0.0, mean, means)  # a lane's first part is taken exactly
         counts, means, m2s = merge_moments(counts, means, m2s, count, mean, m2)
     count = tl.sum(counts, 0)
@@ -119,6 +127,7 @@ def norm_finalize(
     parts: tl.int32,
     channels: tl.int32,
     CUMULATIVE: tl.constexpr,
+    PITCH: tl.constexpr,
     BLOCK_PARTS: tl.constexpr,
     BLOCK_CHANNELS: tl.constexpr,
 ) -> None:
@@ -131,7 +140,7 @@ def norm_finalize(
         mean = _load_or(running_mean_ptr, channel, inside, 0.0) - conv_bias
         variance = _load_or(running_var_ptr, channel, inside, 1.0)
     else:
-        count, mean, m2 = _merge_parts(moments_ptr, parts, channel, channels, BLOCK_PARTS)
+        count, mean, m2 = _merge_parts(moments_ptr, parts, channel, channels, pitch_of(channels, PITCH), BLOCK_PARTS)
         variance = m2 / count
         tl.store(statistics_ptr + COUNT * channels + channel, count, mask=inside)
         if CUMULATIVE:  # every program reads the counter, so the host has advanced it already
@@ -156,13 +165,18 @@ def norm_merge(
     merged_ptr: tl.tensor,
     parts: tl.int32,
     channels: tl.int32,
+    pitch: tl.int32,
+    first: tl.int32,
     BLOCK_PARTS: tl.constexpr,
     BLOCK_CHANNELS: tl.constexpr,
 ) -> None:
-    # This rank's parts as one, for the ranks to exchange.
+    # All parts as one, from channel `first` of a [3, pitch] table: for ranks to exchange, or for norms to share.
     channel = tl.program_id(0) * BLOCK_CHANNELS + tl.arange(0, BLOCK_CHANNELS)
-    count, mean, m2 = _merge_parts(moments_ptr, parts, channel, channels, BLOCK_PARTS)
-    store_moments(merged_ptr, tl.zeros((), tl.int32), channel, channels, count, mean, m2)
+    count, mean, m2 = _merge_parts(moments_ptr, parts, channel, channels, channels, BLOCK_PARTS)
+    at, inside = merged_ptr + first + channel, channel < channels
+    tl.store(at, count, mask=inside)
+    tl.store(at + pitch, mean, mask=inside)
+    tl.store(at + 2 * pitch, m2, mask=inside)
 
 
 @kernel
@@ -182,6 +196,7 @@ def norm_apply(
     ACT: tl.constexpr,
     AFTER: tl.constexpr,
     BY_CHANNEL: tl.constexpr,
+    Y_PITCH: tl.constexpr,
     OUT_PITCH: tl.constexpr,
     ALIGN: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
@@ -194,7 +209,7 @@ def norm_apply(
     row = part * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)[:, None]
     inside = (row < rows) & (channel < channels)
     offset = row.to(tl.int64) * channels + channel
-    y = tl.load(y_ptr + offset, mask=inside, other=0.0).to(tl.float32)
+    y = load_tile(y_ptr, row, channel, inside, pitch_of(channels, Y_PITCH))
     slopes = load_slopes(act_slopes_ptr, after_slopes_ptr, channel, channels, ACT, AFTER)
     value = activate(normalize(y, load_norm(statistics_ptr, channel, channels)), ACT, slopes[0])
     if sample_scale_ptr is not None:

@@ -1,0 +1,98 @@
+"""act(y + bias + residual), and its backward, which takes the bias's gradient on the way."""
+
+import triton
+import triton.language as tl
+
+from convweld.ops.common.kernels import aligned, at_rows, load_tile, narrow, program_tile
+from convweld.ops.elementwise.kernels.activations import activate, is_flat, through_activation, through_mask
+from convweld.ops.elementwise.kernels.masks import load_mask, store_mask
+from convweld.runtime.launcher import Unaligned, kernel
+
+
+@triton.jit
+def _summed(
+    y_ptr: tl.tensor,
+    bias_ptr: tl.tensor,
+    residual_ptr: tl.tensor,
+    row: tl.tensor,
+    channel: tl.tensor,
+    inside: tl.tensor,
+    channels: tl.tensor,
+    y_channels: tl.tensor,
+) -> tl.tensor:
+    value = load_tile(y_ptr, row, channel, inside, y_channels)
+    if bias_ptr is not None:
+        value += tl.load(bias_ptr + channel, mask=channel < channels, other=0.0).to(tl.float32)
+    if residual_ptr is not None:
+        value += load_tile(residual_ptr, row, channel, inside, channels)
+    return value
+
+
+@kernel
+def bias_apply(
+    y_ptr: tl.tensor,
+    bias_ptr: Unaligned,
+    residual_ptr: tl.tensor,
+    mask_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    rows: tl.int32,
+    channels: tl.int32,
+    y_channels: tl.int32,
+    pitch: tl.int32,
+    ACT: tl.constexpr,
+    ALIGN: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr,
+    BLOCK_CHANNELS: tl.constexpr,
+) -> None:
+    # Reads y and the residual, and writes the output and a bit an element. One tile a program.
+    channels, y_channels = aligned(channels, ALIGN), aligned(y_channels, ALIGN)
+    part, channel = program_tile(y_channels, BLOCK_CHANNELS)
+    row = part * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)[:, None]
+    inside = (row < rows) & (channel < channels)
+    value = _summed(y_ptr, bias_ptr, residual_ptr, row, channel, inside, channels, y_channels)
+    out = narrow(activate(value, ACT), out_ptr.dtype.element_ty)
+    tl.store(at_rows(out_ptr, row, pitch, channel, ALIGN), out, mask=inside)
+    if mask_ptr is not None:
+        store_mask(mask_ptr, is_flat(value, ACT), row, rows, y_channels)
+
+
+@kernel
+def bias_gradient(
+    gradient_ptr: tl.tensor,
+    mask_ptr: tl.tensor,
+    y_ptr: tl.tensor,
+    bias_ptr: Unaligned,
+    residual_ptr: tl.tensor,
+    y_gradient_ptr: tl.tensor,
+    sums_ptr: tl.tensor,
+    rows: tl.int32,
+    channels: tl.int32,
+    y_channels: tl.int32,
+    pitch: tl.int32,
+    parts: tl.int32,
+    ACT: tl.constexpr,
+    ALIGN: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr,
+    BLOCK_CHANNELS: tl.constexpr,
+) -> None:
+    # Reads the gradient, and the mask or forward's operands. Writes y's gradient, with zeros in its padding, and
+    # [parts, channels] sums. Each program takes every `parts`-th tile of rows and keeps its sums in registers.
+    channels, y_channels = aligned(channels, ALIGN), aligned(y_channels, ALIGN)
+    part, channel = program_tile(y_channels, BLOCK_CHANNELS)
+    sums = tl.zeros((BLOCK_ROWS, BLOCK_CHANNELS), tl.float32)
+    for start in range(part * BLOCK_ROWS, rows, parts * BLOCK_ROWS):
+        row = start + tl.arange(0, BLOCK_ROWS)[:, None]
+        inside = (row < rows) & (channel < channels)
+        gradient = load_tile(gradient_ptr, row, channel, inside, aligned(pitch, ALIGN))
+        if mask_ptr is not None:
+            gradient = through_mask(gradient, load_mask(mask_ptr, row, rows, y_channels, BLOCK_CHANNELS), ACT)
+        elif y_ptr is not None:
+            value = _summed(y_ptr, bias_ptr, residual_ptr, row, channel, inside, channels, y_channels)
+            gradient = tl.where(inside, through_activation(gradient, value, ACT), 0.0)
+        sums += gradient
+        if y_gradient_ptr is not None:
+            at, stored = at_rows(y_gradient_ptr, row, y_channels, channel, ALIGN), (row < rows) & (channel < y_channels)
+            tl.store(at, narrow(gradient, y_gradient_ptr.dtype.element_ty), mask=stored)
+    if sums_ptr is not None:
+        at = sums_ptr + part.to(tl.int64) * channels + channel
+        tl.store(at, tl.sum(sums, 0, keep_dims=True), mask=channel < channels)

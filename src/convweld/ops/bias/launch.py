@@ -1,0 +1,55 @@
+"""Plans for a bias and what joins it."""
+
+from typing import Any
+
+from convweld.ops.bias import kernels
+from convweld.ops.bias.problem import BiasProblem
+from convweld.ops.common.rows import Place, Tiling, tiling
+from convweld.ops.common.sizes import ceil_div
+from convweld.ops.norm.kernels.backward import norm_slope_gradient
+from convweld.runtime.launcher import Launch
+from convweld.runtime.memory import map_form, table_form
+from convweld.runtime.steps import Plan, Step
+
+_PROGRAMS_PER_PROCESSOR = 6
+_OPERANDS = ("y", "bias", "residual")
+
+
+def _tiles(problem: BiasProblem) -> Tiling:
+    """They cover y, with its padding."""
+    batch, channels, *sides = problem.shape
+    return tiling(problem.device, (batch, problem.y_channels, *sides), 2048, Place(channels), problem.out)
+
+
+def _launch(kernel: Any, problem: BiasProblem, tiles: Tiling, **arguments: Any) -> Launch:
+    arguments |= tiles.arguments | {"channels": problem.shape[1], "y_channels": problem.y_channels}
+    return Launch(kernel, problem.device, tiles.grid, **arguments, pitch=problem.out.pitch, ACT=tuple(problem.act))
+
+
+def _summing(problem: BiasProblem) -> Tiling:
+    tiles, resident = _tiles(problem), _PROGRAMS_PER_PROCESSOR * problem.device.processors
+    return tiles._replace(row_tiles=min(tiles.row_tiles, max(1, resident // tiles.channel_tiles)))
+
+
+def forward(problem: BiasProblem) -> Plan:
+    """It writes the mask if it is given a destination for it."""
+    step = Step(_launch(kernels.bias_apply, problem, _tiles(problem)), (*_OPERANDS, "mask", "out"))
+    buffers = {"out": map_form(problem.shape, problem.dtype, problem.out.pitch)}
+    return Plan("bias_apply", _OPERANDS, ("mask", "out"), buffers, (step,))
+
+
+def input_gradient(problem: BiasProblem) -> Plan:
+    """It writes y's gradient if it is given a destination for it."""
+    tiles, reads, writes = _summing(problem), ("gradient", "mask", *_OPERANDS), ("dy", "sums")
+    step = Step(_launch(kernels.bias_gradient, problem, tiles, parts=tiles.row_tiles), reads + writes)
+    return Plan("bias_gradient", reads, writes, {"sums": table_form(tiles.row_tiles, problem.shape[1])}, (step,))
+
+
+def bias_gradient(problem: BiasProblem) -> Plan:
+    channels, (block_parts, block_channels) = problem.shape[1], (512, 4) if problem.device.is_gpu else (16, 16)
+    launch = Launch(
+        norm_slope_gradient, problem.device, (ceil_div(channels, block_channels),),
+        parts=_summing(problem).row_tiles, slopes=channels,
+        BLOCK_PARTS=block_parts, BLOCK_SLOPES=block_channels, num_warps=problem.device.warps(256),
+    )  # fmt: skip
+    return Plan("bias_gradient", ("sums",), ("out",), {}, (Step(launch, ("sums", "out")),))

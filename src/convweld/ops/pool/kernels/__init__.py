@@ -1,0 +1,1 @@
+"""The max-pool's kernels."""

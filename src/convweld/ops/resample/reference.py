@@ -1,0 +1,18 @@
+"""Upsampling and average pools in plain PyTorch."""
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from convweld.ops.resample.problem import AdaptivePool, AveragePool, Resize
+
+
+def interpolate(settings: Resize, x: Tensor, like: Tensor | None = None) -> Tensor:
+    size = settings.size if like is None else like.shape[2:]
+    corners = settings.align_corners if settings.mode == "bilinear" else None
+    return F.interpolate(x.float() if settings.widens else x, size, settings.factor, settings.mode, corners)
+
+
+def average_pool(settings: AveragePool | AdaptivePool, x: Tensor) -> Tensor:
+    if isinstance(settings, AdaptivePool):
+        return F.adaptive_avg_pool2d(x, settings.output(x.shape)[2:])
+    return F.avg_pool2d(x, *settings)

@@ -1,0 +1,1 @@
+"""Moving and adding channel slices of maps."""
