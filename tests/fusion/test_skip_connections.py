@@ -193,6 +193,15 @@ def test_other_spellings(spelling):
     assert_right(Written(*SPELLINGS[spelling]))
 
 
+@pytest.mark.parametrize(("backend", "divisor"), [("triton", None), ("reference", None), ("triton", 5)])
+def test_a_padded_average_pool_never_reaches_stocks_channels_last_kernel(backend, divisor):
+    """On a GPU, that kernel's gradient is wrong in PyTorch 2.11."""
+    pool = nn.AvgPool2d(3, 1, 1, divisor_override=divisor)
+    model, x = randomized(nn.Sequential(unit(8, 8), pool, unit(8, 8))), feature_map(3, 8, 6, 5, channels_last=False)
+    assert_step_conforms(model, x, backend=backend, pooled=small_vectors(model))
+    assert ("for avg_pool2d" in str(cw.explain(model, x))) == (divisor is not None)
+
+
 def test_an_output_that_is_a_concatenation_may_be_changed():
     class Changed(nn.Sequential):
         def forward(self, x):

@@ -212,7 +212,7 @@ STEPS = {
         "{y} = F.max_pool2d({x}, 3, 2, 1)",
         "{y} = F.max_pool2d({x}, 3, 1, 1)",
         "{y} = F.avg_pool2d({x}, 2, ceil_mode=True)",
-        "{y} = F.avg_pool2d({x}, 3, 1, 1, count_include_pad=False)",
+        "{y} = F.avg_pool2d({x}, 2, 1)",
         "{y} = F.adaptive_avg_pool2d({x}, (4, 3))",
     ),
     "upsample": upsampled,

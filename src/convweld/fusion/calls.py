@@ -65,6 +65,8 @@ def is_blind(node: fx.Node) -> bool:
     if name_of(node) in ("conv2d", "conv_transpose2d"):
         weight = example(node.args[1] if len(node.args) > 1 else node.kwargs["weight"])
         return not (isinstance(weight, Tensor) and might_overrun(weight))
+    if name_of(node) == "avg_pool2d":  # see `ops.resample.reference.average_pool`
+        return (node.args[3] if len(node.args) > 3 else node.kwargs.get("padding", 0)) in (0, (0, 0), [0, 0])
     return name_of(node) in BLIND and not {"out", "memory_format"} & node.kwargs.keys()
 
 

@@ -121,12 +121,15 @@ def _fused(
             if value in ran.declined
         ]
         yield [ran.modules[value] for value in layers], lines
-    for node in graph.nodes:
+
+
+def _between(ran: Ran, modules: dict[int, nn.Module], label: Callable[[Any], str]) -> Iterator[tuple[str, ...]]:
+    """The lines of each fused layer that has no norm."""
+    for node in rewrites.fuse(ran.graph).nodes if ran.graph else ():
         if formula := _without_a_norm(node):
-            owner, values = ran.modules[node.parts[0].output], {node.output, node.parts[0].output}
-            values |= {node.inputs["y"]} if node.op == "bias" else set()
-            calls = [call for call in ran.calls if call.node in values]
-            yield [owner], [f"{label(modules.get(owner))}: {formula}", *_kernels(calls)]
+            first = node.parts[0].output
+            calls = [call for call in ran.calls if call.node in (node.output, first, node.inputs.get("y"))]
+            yield f"{label(modules.get(ran.modules[first]))}: {formula}", *_kernels(calls)
 
 
 def _why_stock(module: nn.Module) -> str:
@@ -149,11 +152,13 @@ def _text(
     def label(module: Any) -> str:
         return names.get(module) or type(module).__name__
 
-    lines = {(tuple(covered), text[0]): text for ran in observer.ran for covered, text in _fused(ran, modules, label)}
-    fused = {modules[identity] for covered, _ in lines for identity in covered if identity in modules}
+    between = dict.fromkeys(text for ran in observer.ran for text in _between(ran, modules, label))
+    lines = {tuple(covered): text for ran in observer.ran for covered, text in _fused(ran, modules, label)}
+    fused = {modules[identity] for covered in lines for identity in covered if identity in modules}
     left = (module for module in names if module not in fused)
     return fused, {
         "Fused": [line for text in lines.values() for line in text],
+        "Fused with no norm": [line for text in between for line in text],
         "Left to stock PyTorch": [
             f"{label(module)}: {_why_stock(module)}"
             for module in left

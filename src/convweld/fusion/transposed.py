@@ -15,7 +15,7 @@ def split_biases(graph: fx.Graph) -> None:
             x, weight, bias, *window = node.args
             if is_traced(example(bias)):
                 with graph.inserting_before(node):
-                    product = graph.call_function(node.target, (x, weight, None, *window), node.kwargs)  # type: ignore[arg-type]
+                    product = graph.call_function(node.target, (x, weight, None, *window), node.kwargs)
                 product.meta |= {**node.meta, "example_value": example(node).clone()}
                 node.target, node.args, node.kwargs = _markers.shift, (product, bias), {}
 

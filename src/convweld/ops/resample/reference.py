@@ -13,6 +13,7 @@ def interpolate(settings: Resize, x: Tensor, like: Tensor | None = None) -> Tens
 
 
 def average_pool(settings: AveragePool | AdaptivePool, x: Tensor) -> Tensor:
+    """With padding, PyTorch 2.11's channels-last kernel on a GPU gives a wrong gradient (pytorch/pytorch#188344)."""
     if isinstance(settings, AdaptivePool):
         return F.adaptive_avg_pool2d(x, settings.output(x.shape)[2:])
-    return F.avg_pool2d(x, *settings)
+    return F.avg_pool2d(x.contiguous() if any(settings.padding) else x, *settings)
