@@ -10,7 +10,7 @@ from torchvision.models.densenet import _DenseBlock
 
 import convweld as cw
 from convweld.graph import cuts, region
-from tests.support.checks import DEVICE, assert_repeats, backends
+from tests.support.checks import DEVICE, assert_repeats, backends, errors
 from tests.support.training import assert_step_conforms, feature_map, randomized, repeatable_step, step
 
 
@@ -105,12 +105,22 @@ def small_vectors(model):
     return [name for name, parameter in model.named_parameters() if parameter.dim() == 1]
 
 
-def assert_right(model, x=None, **options):
-    model = smooth(model)
-    pooled = small_vectors(model) if options.get("differentiate", True) else ()
-    calls = assert_step_conforms(model, feature_map(3, 8, 6, 5) if x is None else x, pooled=pooled, **options)
-    assert backends(calls, "batch_norm") == {"triton"}
+def assert_right(model, x=None, backend="triton", **options):
+    """In float32, against float64. These tests are of schedules: each kernel's rounding is held by its own."""
+    model, x = smooth(model), feature_map(3, 8, 6, 5) if x is None else x
+    with cw.backend(backend), cw.record() as calls:
+        found = step(cw.fuse(copy.deepcopy(model)), [x], **options)
+    exact = step(copy.deepcopy(model).double(), [x.double()], **options)
+    assert found.keys() == exact.keys() and backends(calls, "batch_norm") == {backend}
+    for name in exact:
+        assert errors(found[name], exact[name])[0] < 1e-4 if exact[name].any() else not found[name].any(), name
     return calls
+
+
+def assert_right_in_bfloat16(model, x=None):
+    model, x = smooth(model), feature_map(3, 8, 6, 5) if x is None else x
+    calls = assert_step_conforms(model, x, autocast=torch.bfloat16, pooled=small_vectors(model))
+    assert backends(calls, "batch_norm") == {"triton"}
 
 
 @pytest.mark.parametrize(
@@ -136,7 +146,7 @@ def test_widths_that_leave_a_slice_unaligned(build):
 
 @pytest.mark.parametrize("build", [lambda: UNet(mode="bilinear"), Split, Lateral, dense])
 def test_under_autocast(build):
-    assert_right(build(), autocast=torch.bfloat16)
+    assert_right_in_bfloat16(build())
 
 
 @pytest.mark.parametrize("build", [UNet, Split, Pyramid])
@@ -165,7 +175,7 @@ def test_a_dense_block_takes_the_moments_of_each_channel_once(schedules):
 def test_a_widening_layer_writes_its_slice(always_gram, schedules):
     model = Written(lambda self, y, x: torch.cat([self.other(x), y], 1), 32)
     model.first[2] = nn.Identity()
-    assert_right(model, autocast=torch.bfloat16)
+    assert_right_in_bfloat16(model)
     assert any(task.op == "conv" and task.problem.pitch == 32 for task in schedules[0].forward)
 
 
@@ -198,7 +208,7 @@ def test_a_padded_average_pool_never_reaches_stocks_channels_last_kernel(backend
     """On a GPU, that kernel's gradient is wrong in PyTorch 2.11."""
     pool = nn.AvgPool2d(3, 1, 1, divisor_override=divisor)
     model, x = randomized(nn.Sequential(unit(8, 8), pool, unit(8, 8))), feature_map(3, 8, 6, 5, channels_last=False)
-    assert_step_conforms(model, x, backend=backend, pooled=small_vectors(model))
+    assert_right(model, x, backend)
     assert ("for avg_pool2d" in str(cw.explain(model, x))) == (divisor is not None)
 
 
@@ -264,7 +274,7 @@ def test_one_refused_layer_leaves_the_rest_on_our_kernels():
 @pytest.mark.parametrize("build", [lambda: UNet(32, "bilinear"), lambda: Split(64), Pyramid, lambda: dense(32)])
 def test_full_size_is_right_and_repeats(build):
     model, x = smooth(build()).to(DEVICE), feature_map(16, 8, 96, 80)
-    assert_right(model, x, autocast=torch.bfloat16)
+    assert_right_in_bfloat16(model, x)
     run = repeatable_step(model, [x], torch.bfloat16)
     with cw.backend("triton"):
         assert_repeats(lambda: run().values())

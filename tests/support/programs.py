@@ -67,7 +67,9 @@ class Draft:
         with contextlib.suppress(RuntimeError, ValueError), torch.no_grad():
             exec("\n".join([*self.lines, line]), names)
             found = {name: value for name, value in names.items() if isinstance(value, torch.Tensor)}
-            if all(value.dim() == 4 and value[:, 0].numel() >= 8 and value.shape[1] <= 48 for value in found.values()):
+            if all(
+                value.dim() == 4 and 0 < value.shape[1] <= 48 and value[:, 0].numel() >= 8 for value in found.values()
+            ):
                 self.lines.append(line)
                 self.maps = found
 

@@ -83,6 +83,19 @@ def _tap(
         return source, tl.where((source >= 0) & (source < axis[0]), _weight(target, source, axis, RULE), 0.0)
 
 
+@triton.jit
+def _gathered(
+    totals: tl.tuple, at: tl.tensor, weight: tl.tensor, counts: tl.tensor, channel: tl.tensor, channels: tl.tensor
+) -> tl.tuple:
+    """Each group's total with one more pixel in it, in the rows where that `counts`."""
+    found: tl.tuple = ()
+    for group in tl.static_range(len(totals)):
+        inside = counts & (channel + group * channel.shape[1] < channels)
+        value = tl.load(at + group * channel.shape[1], mask=inside, other=0.0).to(tl.float32)
+        found += (totals[group] + weight * value,)
+    return found
+
+
 @kernel
 def resample(
     x_ptr: tl.tensor,
@@ -119,15 +132,12 @@ def resample(
 ) -> None:
     # Reads x (shared pixels meet in the caches) and z, and writes a height × width map. One tile a program. Taps are
     # unrolled a few at a time, so that their loads are in flight together, and one of weight zero loads nothing.
-    # A tile is [groups, rows, LANES]. Where loads are narrow, a thread takes a channel in each of several groups, which
-    # then share the arithmetic that finds a pixel's taps.
+    # Where loads are narrow, a thread takes a channel in each of several groups of LANES, which then share the
+    # arithmetic that finds a pixel's taps.
+    GROUPS: tl.constexpr = BLOCK_CHANNELS // LANES
     channels = aligned(channels, ALIGN)
-    part, group = tl.program_id(0) // tl.cdiv(channels, BLOCK_CHANNELS), tl.arange(0, BLOCK_CHANNELS // LANES)
-    channel = (
-        first_channel(channels, BLOCK_CHANNELS) + group[:, None, None] * LANES + tl.arange(0, LANES)[None, None, :]
-    )
-    row = part * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)[None, :, None]
-    inside = (row < rows) & (channel < channels)
+    channel = first_channel(channels, BLOCK_CHANNELS) + tl.arange(0, LANES)[None, :]
+    row = tl.program_id(0) // tl.cdiv(channels, BLOCK_CHANNELS) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)[:, None]
     sample, line, place = locate(row, height, width, by_height, by_width)
     if BACKWARD:
         down = (height, x_height, down_scale, down_inverse, down_slack)
@@ -135,9 +145,11 @@ def resample(
     else:
         down = (x_height, height, down_scale, down_inverse, down_slack)
         across = (x_width, width, across_scale, across_inverse, across_slack)
-    total = tl.zeros(inside.shape, tl.float32)
+    totals: tl.tuple = ()
+    for _ in tl.static_range(GROUPS):
+        totals += (tl.zeros((BLOCK_ROWS, LANES), tl.float32),)
     if z_ptr is not None:
-        total = tl.load(at_rows(z_ptr, row, z_pitch, channel, ALIGN), mask=inside, other=0.0).to(tl.float32)
+        totals = _gathered(totals, at_rows(z_ptr, row, z_pitch, channel, ALIGN), 1.0, row < rows, channel, channels)
     for above in range(0, down_reach, DOWN_TAPS):
         for before in range(0, across_reach, ACROSS_TAPS):
             for lower in tl.static_range(DOWN_TAPS):
@@ -146,5 +158,8 @@ def resample(
                     x_place, weight = _tap(place, before + later, across, ACROSS, BACKWARD)
                     weight *= line_weight
                     at = at_rows(x_ptr, (sample * x_height + x_line) * x_width + x_place, x_pitch, channel, ALIGN)
-                    total += weight * tl.load(at, mask=inside & (weight != 0.0), other=0.0).to(tl.float32)
-    tl.store(at_rows(out_ptr, row, out_pitch, channel, ALIGN), narrow(total, out_ptr.dtype.element_ty), mask=inside)
+                    totals = _gathered(totals, at, weight, (row < rows) & (weight != 0.0), channel, channels)
+    out_at = at_rows(out_ptr, row, out_pitch, channel, ALIGN)
+    for group in tl.static_range(GROUPS):
+        inside = (row < rows) & (channel + group * LANES < channels)
+        tl.store(out_at + group * LANES, narrow(totals[group], out_ptr.dtype.element_ty), mask=inside)
