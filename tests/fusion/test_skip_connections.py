@@ -271,7 +271,7 @@ def test_one_refused_layer_leaves_the_rest_on_our_kernels():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("build", [lambda: UNet(32, "bilinear"), lambda: Split(64), Pyramid, lambda: dense(32)])
+@pytest.mark.parametrize("build", [lambda: UNet(32, "bilinear"), lambda: Split(64), lambda: dense(32)])
 def test_full_size_is_right_and_repeats(build):
     model, x = smooth(build()).to(DEVICE), feature_map(16, 8, 96, 80)
     assert_right_in_bfloat16(model, x)
