@@ -15,6 +15,7 @@ from convweld.ops.conv import configs as conv_configs
 from convweld.runtime import execute, plans
 from convweld.runtime.launcher import Direct, Launch
 from convweld.runtime.registry import Kernel
+from tests.support.blocks import Split, UNet, dense
 from tests.support.checks import DEVICE
 from tests.support.training import feature_map, randomized, step
 
@@ -87,6 +88,7 @@ BLOCKS = {
     "inverted": lambda: InvertedResidual(8, 8, 1, 2),
     "gated": lambda: MBConv(MBConvConfig(2, 3, 1, 8, 8, 1), 0.0, nn.BatchNorm2d),
     "two blocks": lambda: nn.Sequential(Bottleneck(32, 8), Bottleneck(32, 8)),
+    "slices": lambda: nn.Sequential(Split(), UNet(), dense(), nn.Conv2d(32, 5, 1)),
 }
 
 
