@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from convweld.graph import checks, rewrites
-from convweld.graph.homes import Home, homes
+from convweld.graph.homes import Part, homes
 from convweld.graph.nodes import CONVOLUTIONS, Graph, Node
 from convweld.graph.problem import GraphProblem, Known
 from convweld.graph.rewrites.precision import dtype_wanted
@@ -109,11 +109,11 @@ def _with_views(tasks: Sequence[Task], views: Builder) -> tuple[Task, ...]:
     return (*views.tasks, *tasks)
 
 
-def _housed(graph: Graph, forms: dict[str, Form]) -> Mapping[str, Home]:
+def _housed(graph: Graph, forms: dict[str, Form]) -> Mapping[str, Part]:
     """It gives the maps that live in a concatenation their pitch."""
     found = homes(graph, forms)
     for value, home in found.items():
-        forms[value] = map_form(forms[value].shape, forms[value].dtype, forms[home.buffer].shape[1])
+        forms[value] = map_form(forms[value].shape, forms[value].dtype, forms[home.value].shape[1])
     return found
 
 

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from convweld.graph.homes import Home, keeps_wide_loads
+from convweld.graph.homes import Part, keeps_wide_loads
 from convweld.graph.nodes import Graph, Node
 from convweld.graph.problem import Known
 from convweld.ops.common.rows import place_of
@@ -19,15 +19,8 @@ from convweld.runtime.schedule import Shown, Task
 Roles = Mapping[str, str | None]  # None leaves a role out
 
 
-class Part(NamedTuple):
-    """A map's channels from `first` on."""
-
-    value: str
-    first: int = 0
-
-
 class Builder:
-    def __init__(self, graph: Graph, known: Known, forms: dict[str, Form], homes: Mapping[str, Home]) -> None:
+    def __init__(self, graph: Graph, known: Known, forms: dict[str, Form], homes: Mapping[str, Part]) -> None:
         self.graph, self.known, self.forms, self.homes = graph, known, forms, homes
         self.tasks: list[Task] = []
 
@@ -64,12 +57,12 @@ class Builder:
     def find_home(self, node: Node) -> None:
         """If the node's output lives in a concatenation, name its slice."""
         if home := self.homes.get(node.output):
-            self.view(node, node.output, Part(*home))
+            self.view(node, node.output, home)
 
 
 class Forward(Builder):
     def __init__(
-        self, graph: Graph, known: Known, forms: dict[str, Form], homes: Mapping[str, Home], saved: Collection[str]
+        self, graph: Graph, known: Known, forms: dict[str, Form], homes: Mapping[str, Part], saved: Collection[str]
     ) -> None:
         super().__init__(graph, known, forms, homes)
         self.saved = saved
@@ -88,9 +81,9 @@ class Gradient(NamedTuple):
 class Backward(Builder):
     """A value with several readers has one gradient, to which each adds in turn."""
 
-    def __init__(self, graph: Graph, known: Known, forms: dict[str, Form], homes: Mapping[str, Home]) -> None:
+    def __init__(self, graph: Graph, known: Known, forms: dict[str, Form], homes: Mapping[str, Part]) -> None:
         super().__init__(graph, known, forms, homes)
-        self._views: dict[str, Home] = {}  # the gradients that are slices of others
+        self._views: dict[str, Part] = {}  # the gradients that are slices of others
         self.gradients: dict[str, Gradient] = {}
         self.shares: list[tuple[Node, str, str]] = []  # further gradients of inputs, to be added at the end
         self._count = 0
@@ -114,7 +107,7 @@ class Backward(Builder):
         return self.new_gradient(value) if value and self.needs(value) else None
 
     def _overlap(self, first: str, second: str) -> bool:
-        (buffer, start), (other, other_start) = (self._views.get(name, Home(name, 0)) for name in (first, second))
+        (buffer, start), (other, other_start) = (self._views.get(name, Part(name)) for name in (first, second))
         if buffer != other or first == second:
             return first == second
         return start < other_start + self.forms[second].shape[1] and other_start < start + self.forms[first].shape[1]
@@ -168,8 +161,8 @@ class Backward(Builder):
             return Gradient(self._copy(node, value, Part(gradient.name, first)))
         name = self.new_gradient(value, map_form(shape, whole.dtype, pitch))
         self.view(node, name, Part(gradient.name, first))
-        buffer, start = self._views.get(gradient.name, Home(gradient.name, 0))
-        self._views[name] = Home(buffer, start + first)
+        buffer, start = self._views.get(gradient.name, Part(gradient.name))
+        self._views[name] = Part(buffer, start + first)
         return Gradient(name, gradient.disposable)
 
     def complete(self, value: str, *, may_be_slice: bool = False) -> str:

@@ -2,9 +2,10 @@
 
 from dataclasses import replace
 
-from convweld.graph.homes import Home, keeps_wide_loads
+from convweld.graph.homes import Part, keeps_wide_loads
 from convweld.graph.nodes import Node
-from convweld.graph.tasks.builder import Forward, Part
+from convweld.graph.tasks.builder import Forward
+from convweld.ops.common.rows import Place
 from convweld.ops.norm.passes import OP
 from convweld.ops.norm.problem import NormProblem
 from convweld.runtime.memory import map_form, table_form
@@ -25,7 +26,7 @@ def _of_a_prefix(tasks: Forward, node: Node, y: str, buffer: str) -> str:
         new = tasks.value(f"{node.output}.new", map_form((batch, channels - covered, *sides), dtype, pitch))
         tasks.view(node, new, Part(buffer, covered))
         parts, problem = _take(tasks, node, new)
-        problem = replace(problem, table=(pitch, covered))
+        problem = replace(problem, table=Place(pitch, covered))
         tasks.task(node, OP, "merge", problem, {"moments": parts}, {"table": table})
         tasks.covered[buffer] = channels
     return table
@@ -36,9 +37,9 @@ def of(tasks: Forward, node: Node) -> tuple[str, NormProblem]:
     y, problem = node.inputs["y"], node.settings
     if y in tasks.moments:
         return tasks.moments[y], problem
-    buffer, first = tasks.homes.get(y, Home(y, 0))
+    buffer, first = tasks.homes.get(y, Part(y))
     pitch = tasks.forms[buffer].shape[1]
     is_prefix = first == 0 and (y != buffer or y in tasks.covered) and problem.ranks == 1
     if is_prefix and keeps_wide_loads(tasks.covered.get(buffer, 0), pitch):
-        return _of_a_prefix(tasks, node, y, buffer), replace(problem, table=(pitch, 0))
+        return _of_a_prefix(tasks, node, y, buffer), replace(problem, table=Place(pitch))
     return _take(tasks, node, y)[0], problem

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+from convweld.ops.common import rows
 from convweld.ops.common.tensors import FLOATS
 from convweld.ops.norm import reference
 from convweld.ops.norm.problem import NormProblem
@@ -12,10 +13,8 @@ OP = "batch_norm"
 
 
 def refusals(problem: NormProblem) -> list[str]:
-    if not problem.rows or not problem.channels:
-        return ["the batch is empty"]
-    if problem.rows > 2**31 - 2**22:
-        return ["too many pixels for 32-bit indices"]
+    if reasons := rows.refusals(problem.shape):
+        return reasons
     return [] if problem.out_dtype in FLOATS else [f"no kernel for {problem.out_dtype}"]
 
 

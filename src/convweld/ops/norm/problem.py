@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import torch
 
+from convweld.ops.common.rows import Place
 from convweld.ops.common.tensors import Shape
 from convweld.ops.elementwise.activations import MASKED, Activation
 from convweld.ops.pool.problem import MaxPool
@@ -63,9 +64,7 @@ class NormProblem:
     pitch: int = 0  # of the map that the pass writes, if that is a channel slice of a wider one
     y_pitch: int = 0  # and of the maps that it reads. A pool's passes take neither
     gradient_pitch: int = 0
-    table: tuple[int, int] | None = (
-        None  # the pitch of a table of moments that norms share, and the first channel in it
-    )
+    table: Place | None = None  # of these channels in a table of moments that norms share
     accumulates: bool = False  # y's gradient is added to what its destination holds
 
     @property
