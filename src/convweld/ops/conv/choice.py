@@ -59,5 +59,5 @@ def tile(problem: ConvProblem, stage: str) -> configs.Tile:
 def vendor_advantages(stage: str, problem: ConvProblem) -> list[str]:
     found = tuned.stored(key(problem, stage))
     if found is None or (found.backend == "vendor" and not found.knows(kernels(problem, stage))):
-        return configs.vendor_advantages(problem)
+        return configs.vendor_advantages(problem, stage)
     return ["tuning found the vendor faster"] if found.backend == "vendor" else []

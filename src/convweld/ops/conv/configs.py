@@ -14,6 +14,8 @@ from convweld.runtime.device import Device
 INDEX_LIMIT = 2**31 - 2**22  # pixel numbers are 32-bit, and loops step a little past the last
 # Below this many multiply-adds, the vendor's call costs the host more time than its kernel saves the GPU.
 _VENDOR_WORK = 8e9
+# From this many weights on, a 1×1 pass is bound by the tensor cores, which the vendor keeps busier.
+_VENDOR_WEIGHTS = {"forward": 384 * 256, "data_gradient": 192 * 256, "weight_gradient": 768 * 256}
 _HOPPER_SHARED_BYTES = 228 * 1024  # of a processor; each program reserves one more KiB than it uses
 
 
@@ -51,15 +53,22 @@ def refusals(problem: ConvProblem) -> list[str]:
     return reasons
 
 
-def vendor_advantages(problem: ConvProblem) -> list[str]:
+def vendor_advantages(problem: ConvProblem, stage: str) -> list[str]:
     """A stem's passes share one packed input, so none of them may go to the vendor alone."""
     if is_stem(problem):
         return []
     if problem.dtype == torch.float32:
         return ["the vendor is faster in float32"]
-    if problem.weight[2:] != (1, 1) and math.prod(problem.output) * math.prod(problem.weight[1:]) > _VENDOR_WORK:
-        return ["the vendor is faster on large windowed convolutions"]
-    return []
+    (filters, channels, *taps), work = problem.weight, math.prod(problem.output) * math.prod(problem.weight[1:])
+    # The vendor would need a further pass for any of these.
+    does_more = problem.accumulates or problem.epilogue or problem.masked or problem.pitch
+    if taps != [1, 1]:
+        narrows = channels >= max(64, 2 * filters) and not does_more  # which leaves our tiles few columns
+        is_large = work > _VENDOR_WORK * (0.75 if narrows else 1)
+        return ["the vendor is faster on large windowed convolutions"] * is_large
+    is_wide = min(filters, channels) >= 192 and filters * channels >= _VENDOR_WEIGHTS[stage]
+    wins = is_wide and work > _VENDOR_WORK and is_pointwise(problem) and not does_more
+    return ["the vendor is faster on wide 1×1 convolutions"] * wins
 
 
 def _stage_bytes(problem: ConvProblem, tile: Tile) -> int:

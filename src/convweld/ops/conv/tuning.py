@@ -78,7 +78,7 @@ def trials(problem: ConvProblem, stage: str) -> list[Trial]:
         partial(_whole_bytes, problem) if problem.epilogue else with_merged_moments,
         rounding(problem.dtype, problem.tf32),
         _theirs(problem, stage) if has_vendor and not ours_only else None,
-        bool(configs.vendor_advantages(problem)),
+        bool(configs.vendor_advantages(problem, stage)),
         choice.kernels(problem, stage),
     )
     return [trial]
