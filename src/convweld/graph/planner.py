@@ -137,7 +137,7 @@ def plan(problem: GraphProblem) -> Scheduled | Refusal:
     forms = _forms(graph, known)
     shared = graph, known, forms, _housed(graph, forms)
     incoming, gradients = _backward(built := Backward(*shared))
-    backward = _with_views(rewrites.rewrite_backward(built.tasks, graph, known), Builder(*shared))
+    backward = _with_views(rewrites.rewrite_backward(built), Builder(*shared))
     forward = Forward(*shared, {value for task in backward for value in task.reads.values()})
     for node in graph.nodes:
         forward.find_home(node)

@@ -26,7 +26,7 @@ from convweld.graph.rewrites import (
     without_norm,
 )
 from convweld.graph.rewrites.changes import applied
-from convweld.graph.tasks.builder import Forward
+from convweld.graph.tasks.builder import Backward, Forward
 from convweld.runtime.schedule import Task
 
 
@@ -77,7 +77,8 @@ def rewrite_forward(tasks: Forward) -> Sequence[Task]:
     return casts.together(tasks.tasks, tasks.known, tasks.forms, tasks.saved)
 
 
-def rewrite_backward(tasks: Sequence[Task], graph: Graph, known: Known) -> Sequence[Task]:
+def rewrite_backward(built: Backward) -> Sequence[Task]:
+    tasks, graph, known = built.tasks, built.graph, built.known
     for rewrite in (depthwise_gradients.join, masks.hand_over, remake.narrow_inputs):
         tasks = rewrite(tasks, graph, known)
-    return tasks
+    return remake.upsampled(tasks, Forward(graph, known, built.forms, built.homes, saved=()))

@@ -1,6 +1,7 @@
-"""A narrow map is not kept for the next layer's weight gradient: its own backward writes it again.
+"""Some maps are not kept for the next layer's backward, but written again there.
 
-A bottleneck's narrow maps are a ninth of what it keeps, and writing one again is a hundredth of its traffic.
+A bottleneck's narrow maps are a ninth of what it keeps, and writing one again is a hundredth of its traffic. A map that
+was upsampled to the nearest pixel is several times the size of its source.
 """
 
 from collections.abc import Sequence
@@ -8,7 +9,10 @@ from dataclasses import replace
 
 from convweld.graph.nodes import Graph, Node
 from convweld.graph.problem import Known
+from convweld.graph.tasks import windows
+from convweld.graph.tasks.builder import Forward
 from convweld.ops.conv import passes
+from convweld.ops.resample.problem import Resize
 from convweld.runtime.schedule import Task
 
 
@@ -46,4 +50,24 @@ def narrow_inputs(tasks: Sequence[Task], graph: Graph, known: Known) -> list[Tas
             found += [replace(task, writes={**task.writes, "activated": task.node}), weight]
         else:
             found.append(task)
+    return found
+
+
+def _repeats_pixels(node: Node) -> bool:
+    is_nearest = isinstance(node.settings, Resize) and node.settings.mode.startswith("nearest")
+    return is_nearest and "z" not in node.inputs
+
+
+def upsampled(tasks: Sequence[Task], again: Forward) -> list[Task]:
+    """Not where either map lies in a concatenation, which is kept whole or not at all."""
+    nodes = (node for node in again.graph.nodes if _repeats_pixels(node))
+    waiting = {node.output: node for node in nodes if again.homes.keys().isdisjoint((node.output, node.inputs["x"]))}
+    waiting = {value: node for value, node in waiting.items() if node.inputs["x"] not in waiting}
+    found = []
+    for task in tasks:
+        for value in task.reads.values():
+            if value in waiting:
+                windows.forward(again, waiting.pop(value))
+                found.append(replace(again.tasks.pop(), shown=()))
+        found.append(task)
     return found
