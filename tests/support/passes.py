@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 from convweld.ops.conv import passes as conv
 from convweld.ops.depthwise import passes as depthwise
-from convweld.runtime.memory import conform, map_form
+from convweld.ops.layout.api import conform
+from convweld.runtime.memory import map_form
 from convweld.runtime.registry import Stage, registry
 
 

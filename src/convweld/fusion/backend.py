@@ -10,6 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 from convweld.fusion import (
     aliasing,
+    attention,
     channels,
     dropout,
     dynamo,
@@ -74,11 +75,14 @@ def _rewrite(module: fx.GraphModule, channels_last: bool, foreign: bool, marks: 
     transposed.rejoin_biases(graph)
     if not foreign:
         losses.replace_losses(graph)
+        attention.narrow_softmaxes(graph)
         standalone.replace_means(graph)
         for node in graph.find_nodes(op="call_function", target=CHECKPOINT):
             buffers = tuple(index for index, given in enumerate(node.args[1:]) if dynamo.is_buffer(given))
             node.target, node.kwargs = _checkpointed, {**node.kwargs, "buffers": buffers}
     layout.arrange(graph, channels_last, foreign)
+    if not foreign:
+        layout.replace_joins(graph)
     standalone.replace_markers(graph, foreign)
     module.recompile()
     return placed

@@ -16,6 +16,7 @@ from convweld.fusion.readings import is_map
 from convweld.graph.strides import Order, channels_last_order, order_of, restride, with_gradient_order
 from convweld.nn import _markers
 from convweld.ops.common.tensors import is_traced
+from convweld.ops.layout.api import join_pixels
 from convweld.runtime.torch_compat import hint
 
 _CHANNELS_LAST = channels_last_order(4)
@@ -115,3 +116,14 @@ def arrange(graph: fx.Graph, channels_last: bool, foreign: bool) -> None:
             node.replace_all_uses_with(copy, lambda user, copy=copy: user is not copy)  # type: ignore[misc]
         elif is_loose:
             loose.add(node)
+
+
+def replace_joins(graph: fx.Graph) -> None:
+    """A detector's head flattens its maps and joins their pixels. If they are channels-last, that transposes them."""
+    for node in graph.nodes:
+        given = calls.bound(node, {"dim": 0}) if calls.name_of(node) in ("cat", "concat", "concatenate") else None
+        if given and given["dim"] in (2, -1) and isinstance(node.args[0], list | tuple) and not node.meta.get("opaque"):
+            parts, out = [example(part) for part in node.args[0]], example(node)
+            are_alike = all(is_traced(part) and (part.dim(), part.dtype) == (3, out.dtype) for part in parts)
+            if are_alike and order_of(parts[0]) == channels_last_order(3):
+                node.target, node.args, node.kwargs = join_pixels, node.args[:1], {}

@@ -9,9 +9,9 @@ from torch import Tensor
 from convweld.graph import reference
 from convweld.graph.prepared import Prepared
 from convweld.ops.common.tensors import has_no_memory
+from convweld.ops.layout.api import conform
 from convweld.runtime import torch_compat
 from convweld.runtime.context import Call, Context
-from convweld.runtime.memory import conform
 
 
 def _versions(tensors: Sequence[Tensor]) -> list[int]:

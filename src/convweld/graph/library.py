@@ -16,9 +16,10 @@ from convweld.graph.precompile import start_compiling
 from convweld.graph.prepared import Prepared, prepare
 from convweld.graph.problem import Facts, GraphProblem, Modes, facts
 from convweld.ops.common.tensors import is_plain, is_traced
+from convweld.ops.layout.api import conform
 from convweld.runtime import plans
 from convweld.runtime.context import state
-from convweld.runtime.memory import Form, allocate, conform, map_form
+from convweld.runtime.memory import Form, allocate, map_form
 from convweld.runtime.schedule import Schedule
 from convweld.runtime.torch_compat import copy_many, hint
 

@@ -16,10 +16,11 @@ from convweld.graph.precompile import start_compiling
 from convweld.graph.prepared import Prepared, prepare
 from convweld.graph.problem import Facts, GraphProblem, Modes, facts
 from convweld.ops.common.tensors import autocast_dtype, is_plain, is_traced
+from convweld.ops.layout.api import conform, with_strides
 from convweld.ops.norm.ranks import count_ranks
 from convweld.runtime import plans
 from convweld.runtime.context import state
-from convweld.runtime.memory import conform, map_form, with_strides
+from convweld.runtime.memory import map_form
 from convweld.runtime.torch_compat import is_transformed, tf32_allowed
 
 

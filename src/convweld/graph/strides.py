@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from convweld.ops.common.tensors import has_no_memory
-from convweld.runtime.memory import with_strides
+from convweld.ops.layout.api import with_strides
 from convweld.runtime.torch_compat import hint
 
 Order = tuple[int, ...]  # a dense tensor's axes, from the outermost in

@@ -56,19 +56,6 @@ def allocator(device: torch.device) -> Callable[..., Tensor]:
     return fast or (lambda *form: allocate(Form(*form), device))
 
 
-def conform(tensor: Tensor, form: Form) -> Tensor:
-    """The tensor if it has this form and is aligned to 16 bytes, and else such a copy."""
-    fits = tensor.stride() == form.strides or has_strides(form, tensor.stride())
-    if fits and tensor.dtype is form.dtype and not tensor.data_ptr() & 15:
-        return tensor
-    return allocate(form, tensor.device).copy_(tensor)
-
-
-def with_strides(tensor: Tensor, strides: tuple[Any, ...]) -> Tensor:
-    """The tensor if it has exactly these strides, and else such a copy."""
-    return tensor if tensor.stride() == strides else tensor.new_empty_strided(tensor.shape, strides).copy_(tensor)
-
-
 class Lifetime(NamedTuple):
     first: int  # the steps that first and last use the buffer
     last: int

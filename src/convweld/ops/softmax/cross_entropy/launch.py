@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from convweld.ops.common.sizes import ceil_div, divider, power_of_two
+from convweld.ops.layout.api import with_strides
 from convweld.ops.softmax import configs
 from convweld.ops.softmax.cross_entropy.kernels.backward import cross_entropy_gradient, cross_entropy_packed_gradient
 from convweld.ops.softmax.cross_entropy.kernels.forward import cross_entropy_rows, cross_entropy_total
@@ -15,7 +16,7 @@ from convweld.ops.softmax.cross_entropy.problem import LossProblem, Settings, sa
 from convweld.ops.softmax.launch import form_for
 from convweld.ops.softmax.problem import Ints, Operand, Problem, dense_strides, geometry, other_dims
 from convweld.runtime.launcher import Launch
-from convweld.runtime.memory import Form, has_strides, map_form, with_strides
+from convweld.runtime.memory import Form, has_strides, map_form
 
 # Forward has at most this many programs a processor. More would even out their ends, but each leaves a partial sum.
 _PROGRAMS = 62
