@@ -6,9 +6,8 @@ from typing import Any
 from convweld.graph.nodes import Node
 from convweld.graph.tasks.builder import Backward, Forward
 from convweld.ops.common.rows import place_of
-from convweld.ops.pool.problem import PoolProblem
 from convweld.ops.resample.passes import POOL, UPSAMPLE
-from convweld.ops.resample.problem import ResampleProblem, Resize
+from convweld.ops.resample.problem import Resize, WindowProblem
 from convweld.runtime.device import Device
 from convweld.runtime.memory import Form
 from convweld.runtime.schedule import Shown
@@ -18,9 +17,11 @@ def op_of(node: Node) -> str:
     return UPSAMPLE if isinstance(node.settings, Resize) else POOL
 
 
-def problem_of(node: Node, device: Device, forms: Mapping[str, Form], x: str, z: str | None, out: str) -> Any:
+def problem_of(
+    node: Node, device: Device, forms: Mapping[str, Form], x: str, z: str | None, out: str
+) -> WindowProblem[Any]:
     """For a pass that reads x, adds z and writes out."""
-    return (PoolProblem if node.op == "maxima" else ResampleProblem)(
+    return WindowProblem(
         device, forms[out].dtype, node.settings, forms[node.inputs["x"]].shape, forms[node.output].shape,
         place_of(forms[x]), place_of(forms[out]), place_of(forms[z]) if z else None,
     )  # fmt: skip
@@ -41,7 +42,7 @@ def backward(tasks: Backward, node: Node) -> None:
         reads = {"x": gradient, "z": earlier.name if earlier else None}
         problem = problem_of(node, tasks.known.device, tasks.forms, gradient, reads["z"], dx)
         if node.op == "maxima":
-            reads["winners"] = tasks.value(f"{node.output}.winners", problem.winners)
+            reads["winners"] = tasks.value(f"{node.output}.winners", node.settings.winners(problem.output))
         tasks.task(node, op, "input_gradient", problem, reads, {"out": dx}, Shown(op))
         tasks.give(node, x, dx)
     tasks.give(node, node.inputs.get("z"), gradient, disposable=False)

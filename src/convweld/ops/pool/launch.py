@@ -12,7 +12,8 @@ from convweld.ops.norm.launch import over_rows
 from convweld.ops.norm.problem import NormProblem
 from convweld.ops.pool.kernels.after_norm import norm_pool, norm_pool_input_gradient
 from convweld.ops.pool.kernels.alone import max_pool, max_pool_input_gradient
-from convweld.ops.pool.problem import PoolProblem
+from convweld.ops.pool.problem import MaxPool
+from convweld.ops.resample.problem import WindowProblem
 from convweld.runtime.launcher import Launch
 from convweld.runtime.memory import map_form
 from convweld.runtime.steps import Plan, Step
@@ -51,7 +52,7 @@ def input_gradient(problem: NormProblem) -> Plan:
     return Plan("norm_pool_input_gradient", reads, ("dy",), buffers, (Step(launch, (*reads, "dy")),))
 
 
-def _alone(kernel: Any, problem: PoolProblem, shape: Any, taps: int, **pitches: int) -> Launch:
+def _alone(kernel: Any, problem: WindowProblem[MaxPool], shape: Any, taps: int, **pitches: int) -> Launch:
     """Bind a kernel that writes a map of this shape, and whose taps go in equal rounds of at most nine."""
     size, stride, padding, _ = problem.settings
     tiles = tiling(problem.device, shape, 1024, problem.x, problem.z, problem.out)
@@ -63,14 +64,14 @@ def _alone(kernel: Any, problem: PoolProblem, shape: Any, taps: int, **pitches: 
     )  # fmt: skip
 
 
-def forward_alone(problem: PoolProblem) -> Plan:
+def forward_alone(problem: WindowProblem[MaxPool]) -> Plan:
     """It writes the winners if it is given a destination for them."""
     launch = _alone(max_pool, problem, problem.output, math.prod(problem.settings.size))
     buffers = {"out": map_form(problem.output, problem.dtype, problem.out.pitch)}
     return Plan("max_pool", ("x",), ("winners", "out"), buffers, (Step(launch, ("x", "winners", "out")),))
 
 
-def input_gradient_alone(problem: PoolProblem) -> Plan:
+def input_gradient_alone(problem: WindowProblem[MaxPool]) -> Plan:
     windows = math.prod(ceil_div(size, stride) for size, stride, _ in problem.settings.axes)
     z_pitch = problem.z.pitch if problem.z else 0
     launch = _alone(max_pool_input_gradient, problem, problem.input, windows, z_pitch=z_pitch)

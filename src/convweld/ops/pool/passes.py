@@ -4,8 +4,9 @@ from convweld.ops.common import rows
 from convweld.ops.common.tensors import FLOATS
 from convweld.ops.norm.passes import OP, refusals
 from convweld.ops.norm.problem import NormProblem
-from convweld.ops.pool.problem import PoolProblem
+from convweld.ops.pool.problem import MaxPool
 from convweld.ops.resample.passes import POOL
+from convweld.ops.resample.problem import WindowProblem
 from convweld.runtime.registry import Deferred, Kernel, registry
 
 
@@ -14,10 +15,10 @@ def _pools(problem: NormProblem) -> bool:
 
 
 def _is_alone(problem: object) -> bool:
-    return isinstance(problem, PoolProblem)
+    return isinstance(problem, WindowProblem) and isinstance(problem.settings, MaxPool)
 
 
-def _refusals(problem: PoolProblem) -> list[str]:
+def _refusals(problem: WindowProblem[MaxPool]) -> list[str]:
     return rows.refusals(problem.input, problem.output)
 
 

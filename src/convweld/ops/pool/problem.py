@@ -1,15 +1,12 @@
-"""A max-pool's window, and a description of one that runs by itself."""
+"""A max-pool's window."""
 
 import math
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 
-from convweld.ops.common.rows import Place
 from convweld.ops.common.sizes import pooled_side
 from convweld.ops.common.tensors import Shape
-from convweld.runtime.device import Device
 from convweld.runtime.memory import Form, map_form
 
 
@@ -34,25 +31,6 @@ class MaxPool(NamedTuple):
         """Whether it can join a norm, whose kernels unroll the taps and gather a gradient from a few windows."""
         return all(0 <= 2 * pad <= size <= 3 and 1 < stride <= 3 for size, stride, pad in self.axes)
 
-
-@dataclass(frozen=True)
-class PoolProblem:
-    """A pass reads x, adds z if it has one, and writes out. In backward x is the output's gradient."""
-
-    device: Device
-    dtype: torch.dtype  # of out
-    settings: MaxPool
-    input: Shape  # forward's
-    output: Shape
-    x: Place
-    out: Place
-    z: Place | None = None
-
-    @property
-    def layout(self) -> str:
-        return "channels_last"
-
-    @property
-    def winners(self) -> Form:
+    def winners(self, output: Shape) -> Form:
         """For each output, the number of the tap that gave it."""
-        return map_form(self.output, torch.uint8 if math.prod(self.settings.size) <= 256 else torch.int32)
+        return map_form(output, torch.uint8 if math.prod(self.size) <= 256 else torch.int32)

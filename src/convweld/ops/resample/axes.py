@@ -5,7 +5,7 @@ import struct
 from typing import NamedTuple
 
 from convweld.ops.common.sizes import ceil_div
-from convweld.ops.resample.problem import AdaptivePool, AveragePool, ResampleProblem, Resize
+from convweld.ops.resample.problem import AdaptivePool, AveragePool, Resampling, Resize, WindowProblem
 
 # Up to this side, float32 finds a pixel's place to within a hundredth of a pixel, and two sides' product fits in int32.
 LONGEST_SIDE = 2**15
@@ -53,7 +53,7 @@ def _resized(settings: Resize, axis: int, side: int, out_side: int, backward: bo
     return Axis(rule, min(math.ceil(span / scale + 2 * slack), out_side), scale, 1 / scale, slack)
 
 
-def axis_of(problem: ResampleProblem, axis: int, backward: bool) -> Axis:
+def axis_of(problem: WindowProblem[Resampling], axis: int, backward: bool) -> Axis:
     settings, side, out_side = problem.settings, problem.input[2 + axis], problem.output[2 + axis]
     if isinstance(settings, AveragePool):
         size, stride = settings.size[axis], settings.stride[axis]

@@ -9,7 +9,7 @@ from convweld.ops.common.rows import Place, tiling
 from convweld.ops.common.sizes import grid_dividers, power_of_two
 from convweld.ops.resample.axes import SAME, Axis, axis_of
 from convweld.ops.resample.kernels import resample
-from convweld.ops.resample.problem import ResampleProblem
+from convweld.ops.resample.problem import Resampling, WindowProblem
 from convweld.runtime.device import Device
 from convweld.runtime.launcher import Launch
 from convweld.runtime.memory import map_form
@@ -43,7 +43,7 @@ def _launch(device: Device, backward: bool, x: _Map, z: Place | None, out: _Map,
     )  # fmt: skip
 
 
-def _plan(problem: ResampleProblem, backward: bool) -> Plan:
+def _plan(problem: WindowProblem[Resampling], backward: bool) -> Plan:
     source, target = (problem.output, problem.input) if backward else (problem.input, problem.output)
     x, out, launch = _Map(source, problem.x), _Map(target, problem.out), partial(_launch, problem.device, backward)
     down, across = (axis_of(problem, axis, backward) for axis in (0, 1))
@@ -60,9 +60,9 @@ def _plan(problem: ResampleProblem, backward: bool) -> Plan:
     return Plan("resample", ("x", "z"), ("out",), buffers, tuple(steps))
 
 
-def forward(problem: ResampleProblem) -> Plan:
+def forward(problem: WindowProblem[Resampling]) -> Plan:
     return _plan(problem, backward=False)
 
 
-def input_gradient(problem: ResampleProblem) -> Plan:
+def input_gradient(problem: WindowProblem[Resampling]) -> Plan:
     return _plan(problem, backward=True)

@@ -3,13 +3,13 @@
 from convweld.ops.common import rows
 from convweld.ops.common.tensors import FLOATS
 from convweld.ops.resample.axes import LONGEST_SIDE
-from convweld.ops.resample.problem import ResampleProblem, Resize
+from convweld.ops.resample.problem import Resampling, Resize, WindowProblem
 from convweld.runtime.registry import Deferred, Kernel, registry
 
 UPSAMPLE, POOL = "upsample", "pool"
 
 
-def _refusals(problem: ResampleProblem) -> list[str]:
+def _refusals(problem: WindowProblem[Resampling]) -> list[str]:
     if any(side > LONGEST_SIDE for side in (*problem.input[2:], *problem.output[2:])):
         return [f"a side is longer than {LONGEST_SIDE}"]
     factors = problem.settings.factor if isinstance(problem.settings, Resize) else None
@@ -21,7 +21,7 @@ def _refusals(problem: ResampleProblem) -> list[str]:
 
 
 def _resamples(problem: object) -> bool:
-    return isinstance(problem, ResampleProblem)
+    return isinstance(problem, WindowProblem) and isinstance(problem.settings, Resampling)
 
 
 for _stage in ("forward", "input_gradient"):

@@ -1,8 +1,8 @@
-"""The settings of upsampling and of average pools, and a description of one pass of either."""
+"""The settings of upsampling and of average pools, and a description of one pass of those or of a max-pool."""
 
 import math
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
 
@@ -52,13 +52,17 @@ class AdaptivePool(NamedTuple):
         return *shape[:2], *(old if new is None else new for old, new in zip(shape[2:], self.sides, strict=True))
 
 
+Resampling = Resize | AveragePool | AdaptivePool
+Settings = TypeVar("Settings")
+
+
 @dataclass(frozen=True)
-class ResampleProblem:
+class WindowProblem(Generic[Settings]):
     """A pass reads x, adds z if it has one, and writes out. In backward x is the output's gradient."""
 
     device: Device
     dtype: torch.dtype  # of out
-    settings: Resize | AveragePool | AdaptivePool
+    settings: Settings
     input: Shape  # forward's
     output: Shape
     x: Place
