@@ -35,6 +35,25 @@ def locate(
 
 
 @triton.jit
+def locate_plane(
+    image: tl.tensor, depth: tl.tensor, by_depth: tl.tensor, HAS_DEPTH: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """In a volume, `locate` numbers the planes of all samples. This takes that number apart into sample and plane.
+    A kernel that does nothing along the depth treats each plane as a sample."""
+    if HAS_DEPTH:
+        sample = divide(image, by_depth.to(tl.int32), by_depth.to(tl.int64) >> 32)
+        return sample, image - sample * depth
+    else:
+        return image, tl.zeros_like(image)
+
+
+@triton.jit
+def in_depth(plane: tl.tensor, depth: tl.tensor) -> tl.tensor:
+    """The depth may be a plain 1, where a kernel has none."""
+    return plane.to(tl.uint32) < tl.cast(depth, tl.uint32)
+
+
+@triton.jit
 def in_image(down: tl.tensor, across: tl.tensor, height: tl.tensor, width: tl.tensor) -> tl.tensor:
     """As unsigned numbers, negative places are too large as well."""
     return (down.to(tl.uint32) < height.to(tl.uint32)) & (across.to(tl.uint32) < width.to(tl.uint32))

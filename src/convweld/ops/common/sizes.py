@@ -45,6 +45,17 @@ def grid_dividers(height: int, width: int) -> dict[str, int]:
     return {"by_height": packed[0], "by_width": packed[1]}
 
 
+def in_three_axes(values: Any, missing: int = 1) -> tuple[int, int, int]:
+    """Sides, or a setting with one entry an axis, as (depth, height, width). A 1-D map is one line of one plane."""
+    depth, height, width = (missing, missing, *values)[-3:]
+    return depth, height, width
+
+
+def volume_dividers(depth: int, height: int, width: int) -> dict[str, int]:
+    """Those of `grid_dividers`, and the one for `kernels.locate_plane`."""
+    return {"by_depth": grid_dividers(depth, 1)["by_height"], **grid_dividers(height, width)}
+
+
 def output_sides(sides: Any, taps: Any, stride: Any, padding: Any, dilation: Any) -> list[int]:
     """Each argument has one entry an axis. Sizes may be symbolic."""
     return [

@@ -11,17 +11,22 @@ from convweld.ops.common.sizes import pooled_side
 from convweld.ops.common.tensors import Shape
 from convweld.runtime.device import Device
 
-MODES = ("nearest", "nearest-exact", "bilinear")
+_LINEAR_MODES = ("linear", "bilinear", "trilinear")
+MODES = ("nearest", "nearest-exact", *_LINEAR_MODES)
 
 
 class Resize(NamedTuple):
     """With neither a size nor a factor, the output takes the sides of another operand."""
 
-    mode: str
+    mode: str  # PyTorch's name for it at this rank
     align_corners: bool = False
     size: tuple[int, ...] | None = None
     factor: tuple[float, ...] | None = None
     widens: bool = False  # the output is in float32, as autocast has it on a GPU
+
+    @property
+    def is_linear(self) -> bool:
+        return self.mode in _LINEAR_MODES
 
     def output(self, shape: tuple[Any, ...]) -> Any:
         if self.factor is None:
