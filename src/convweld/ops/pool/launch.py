@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from convweld.ops.common.rows import tiling
-from convweld.ops.common.sizes import ceil_div, grid_dividers
+from convweld.ops.common.sizes import ceil_div, in_three_axes, volume_dividers
 from convweld.ops.norm.configs import Tile
 from convweld.ops.norm.launch import over_rows
 from convweld.ops.norm.problem import NormProblem
@@ -22,15 +22,19 @@ _POOLING = Tile(512, 64)
 _UNPOOLING = Tile(256, 32)
 
 
-def _over_windows(kernel: Any, problem: NormProblem, tile: Tile, height: int, width: int) -> Launch:
-    """Bind a kernel whose rows are the pixels of a height × width grid."""
+def _geometry(pool: MaxPool, shape: Any, grid: Any) -> dict[str, Any]:
+    """For a kernel that pools a map of this shape, and whose rows are the pixels of a grid with those sides."""
+    names = ("depth", "height", "width", "out_depth", "out_height", "out_width")
+    sides = (*in_three_axes(shape[2:]), *in_three_axes(pool.output(shape)[2:]))
+    size, stride, padding = in_three_axes(pool.size), in_three_axes(pool.stride), in_three_axes(pool.padding, 0)
+    window = {"SIZE": size, "STRIDE": stride, "PADDING": padding, "HAS_DEPTH": size[0] > 1 or stride[0] > 1}
+    return dict(zip(names, sides, strict=True)) | volume_dividers(*in_three_axes(grid)) | window
+
+
+def _over_windows(kernel: Any, problem: NormProblem, tile: Tile, grid: Any) -> Launch:
     assert problem.tail.pool
-    size, stride, padding, _ = problem.tail.pool
-    return over_rows(
-        kernel, problem, problem.shape[0] * height * width, tile,
-        height=problem.shape[2], width=problem.shape[3], out_height=problem.output[2], out_width=problem.output[3],
-        **grid_dividers(height, width), SIZE=size, STRIDE=stride, PADDING=padding,
-    )  # fmt: skip
+    rows = problem.shape[0] * math.prod(grid)
+    return over_rows(kernel, problem, rows, tile, **_geometry(problem.tail.pool, problem.shape, grid))
 
 
 def forward(problem: NormProblem) -> Plan:
@@ -38,29 +42,27 @@ def forward(problem: NormProblem) -> Plan:
     if problem.differentiable:
         buffers["winners"] = map_form(problem.output, torch.uint8)
         buffers["winning_y"] = map_form(problem.output, problem.dtype)
-    launch = _over_windows(norm_pool, problem, _POOLING, *problem.output[2:])
+    launch = _over_windows(norm_pool, problem, _POOLING, problem.output[2:])
     reads, writes = ("y", "statistics"), ("winners", "winning_y", "out")
     return Plan("norm_pool", reads, writes, buffers, (Step(launch, reads + writes),))
 
 
 def input_gradient(problem: NormProblem) -> Plan:
     assert problem.tail.pool
-    _, strides, paddings, _ = problem.tail.pool
-    cells = (ceil_div(problem.shape[2 + axis] + paddings[axis], strides[axis]) for axis in (0, 1))
-    launch = _over_windows(norm_pool_input_gradient, problem, _UNPOOLING, *cells)
+    axes = zip(problem.shape[2:], problem.tail.pool.axes, strict=True)
+    cells = [ceil_div(side + padding, stride) for side, (_, stride, padding) in axes]
+    launch = _over_windows(norm_pool_input_gradient, problem, _UNPOOLING, cells)
     reads, buffers = ("gradient", "y", "statistics", "winners", "terms"), {"dy": problem.y_gradient}
     return Plan("norm_pool_input_gradient", reads, ("dy",), buffers, (Step(launch, (*reads, "dy")),))
 
 
 def _alone(kernel: Any, problem: WindowProblem[MaxPool], shape: Any, taps: int, **pitches: int) -> Launch:
     """Bind a kernel that writes a map of this shape, and whose taps go in equal rounds of at most nine."""
-    size, stride, padding, _ = problem.settings
     tiles = tiling(problem.device, shape, 1024, problem.x, problem.z, problem.out)
     return Launch(
-        kernel, problem.device, tiles.grid, **tiles.arguments, **pitches, **grid_dividers(*shape[2:]),
-        x_pitch=problem.x.pitch, out_pitch=problem.out.pitch,
-        height=problem.input[2], width=problem.input[3], out_height=problem.output[2], out_width=problem.output[3],
-        SIZE=size, STRIDE=stride, PADDING=padding, TAPS=ceil_div(taps, ceil_div(taps, 9)), num_stages=1,
+        kernel, problem.device, tiles.grid, **tiles.arguments, **_geometry(problem.settings, problem.input, shape[2:]),
+        x_pitch=problem.x.pitch, out_pitch=problem.out.pitch, **pitches,
+        TAPS=ceil_div(taps, ceil_div(taps, 9)), num_stages=1,
     )  # fmt: skip
 
 

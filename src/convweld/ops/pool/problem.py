@@ -29,7 +29,9 @@ class MaxPool(NamedTuple):
     @property
     def is_small(self) -> bool:
         """Whether it can join a norm, whose kernels unroll the taps and gather a gradient from a few windows."""
-        return all(0 <= 2 * pad <= size <= 3 and 1 < stride <= 3 for size, stride, pad in self.axes)
+        axes = self.axes[1:] if self.axes[:-2] == [(1, 1, 0)] else self.axes  # a video's frames are pooled one by one
+        fits = all(0 <= 2 * pad <= size <= 3 and 1 < stride <= 3 for size, stride, pad in axes)
+        return fits and math.prod(self.stride) <= 9
 
     def winners(self, output: Shape) -> Form:
         """For each output, the number of the tap that gave it."""
