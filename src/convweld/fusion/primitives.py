@@ -126,9 +126,7 @@ _READERS: dict[Any, Callable[[fx.Node], Reading | None]] = {
     "prelu": _prelu,
     **dict.fromkeys(("add", "add_", "iadd"), _add),
     **dict.fromkeys(("mul", "mul_"), _product),
-    "max_pool2d": windows.max_pool,
-    "avg_pool2d": windows.avg_pool,
-    "interpolate": windows.interpolate,
+    **windows.READERS,
     **dict.fromkeys(("mean", "adaptive_avg_pool2d"), _mean),
 }
 

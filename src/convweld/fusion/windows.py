@@ -1,6 +1,6 @@
 """Reading pools and upsampling."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -26,34 +26,43 @@ _INTERPOLATE = {
 }
 
 
+def _axes(node: fx.Node) -> int:
+    return example(node.args[0]).dim() - 2
+
+
 def _constants(node: fx.Node, parameters: dict[str, Any]) -> dict[str, Any] | None:
-    """A pool's settings, if none of them varies and it keeps its input's dtype."""
+    """A pool's settings, if none of them varies and it keeps its input's dtype. Its input must be a batch: to
+    `max_pool3d`, a tensor of rank 4 is a single volume."""
+    is_batch = (calls.name_of(node) or "").endswith(f"pool{_axes(node)}d")
     is_plain = len(node.all_input_nodes) == 1 and example(node).dtype == example(node.args[0]).dtype
-    return calls.bound(node, parameters) if is_plain else None
+    return calls.bound(node, parameters) if is_batch and is_plain else None
 
 
-def _window(given: dict[str, Any]) -> tuple[Any, Any, Any]:
-    return per_axis(given["kernel_size"]), per_axis(given["stride"] or given["kernel_size"]), per_axis(given["padding"])
+def _window(given: dict[str, Any], axes: int) -> tuple[Any, Any, Any]:
+    size = given["kernel_size"]
+    return per_axis(size, axes), per_axis(given["stride"] or size, axes), per_axis(given["padding"], axes)
 
 
 def max_pool(node: fx.Node) -> Reading | None:
     given = _constants(node, _MAX_POOL)
-    if given is None or given["return_indices"] or per_axis(given["dilation"]) != (1, 1):
+    if given is None or given["return_indices"] or set(per_axis(given["dilation"], _axes(node))) != {1}:
         return None
-    return Reading("max_pool", MaxPool(*_window(given), bool(given["ceil_mode"])), {"x": node.args[0]})
+    return Reading("max_pool", MaxPool(*_window(given, _axes(node)), bool(given["ceil_mode"])), {"x": node.args[0]})
 
 
 def avg_pool(node: fx.Node) -> Reading | None:
     given = _constants(node, _AVG_POOL)
     if given is None or given["divisor_override"] is not None:
         return None
-    settings = AveragePool(*_window(given), bool(given["ceil_mode"]), bool(given["count_include_pad"]))
+    settings = AveragePool(*_window(given, _axes(node)), bool(given["ceil_mode"]), bool(given["count_include_pad"]))
     return Reading("avg_pool", settings, {"x": node.args[0]})
 
 
 def adaptive_pool(node: fx.Node) -> Reading | None:
     given = _constants(node, {"output_size": 0})
-    return Reading("avg_pool", AdaptivePool(per_axis(given["output_size"])), {"x": node.args[0]}) if given else None
+    if given is None:
+        return None
+    return Reading("avg_pool", AdaptivePool(per_axis(given["output_size"], _axes(node))), {"x": node.args[0]})
 
 
 def _empty_map(sides: Sequence[int], device: torch.device) -> Tensor:
@@ -95,7 +104,15 @@ def interpolate(node: fx.Node) -> Reading | None:
     if _goes_by_size(given):
         is_fixed = all(type(side) is int for side in value.shape[2:])
         return Reading("interpolate", settings._replace(size=tuple(value.shape[2:])), {"x": x}) if is_fixed else None
-    factors = tuple(factor) if isinstance(factor, tuple | list) else (factor, factor)
+    factors = tuple(factor) if isinstance(factor, tuple | list) else (factor,) * _axes(node)
     if not all(isinstance(each, int | float) for each in factors):
         return None
     return Reading("interpolate", settings._replace(factor=tuple(map(float, factors))), {"x": x})
+
+
+# By a stock call's name.
+READERS: dict[str, Callable[[fx.Node], Reading | None]] = {
+    **{f"max_pool{axes}d": max_pool for axes in (1, 2, 3)},
+    **{f"avg_pool{axes}d": avg_pool for axes in (1, 2, 3)},
+    "interpolate": interpolate,
+}
