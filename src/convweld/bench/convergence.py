@@ -38,6 +38,7 @@ def run(
     """Classifiers learn Fashion-MNIST. Segmenters and detectors learn drawn shapes."""
     tasks = {name: zoo.task_of(name) for name in models}
     for name, task in tasks.items():
+        zoo.require_labelled_images(name)
         if task is not Task.classification and size < _SMALLEST_SCENE:
             raise SetupError(f"--size: {name} learns drawn shapes, which need at least {_SMALLEST_SCENE}; got {size}")
         if task is Task.detection:

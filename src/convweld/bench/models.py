@@ -10,10 +10,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from convweld.bench import check, precompile, results, sides, timing, zoo
+from convweld.bench import check, precompile, results, sides, timing
+from convweld.bench.conditioning import calibrate
 from convweld.bench.errors import running_stock, summary
 from convweld.bench.sides import OURS, PEERS
-from convweld.bench.step import Case, Outcome, Step, calibrate, initial_model, random_batch
+from convweld.bench.step import Case, Outcome, Step, initial_model, random_batch, step_for
 from convweld.fusion.api import explain
 from convweld.runtime.context import record
 from convweld.runtime.execute import RUNS_BEFORE_REPLAY
@@ -50,8 +51,7 @@ def run(
     save: Callable[[dict[str, Any]], None] = lambda report: None,
 ) -> dict[str, Any]:
     """Check and time each side of each case for about `seconds`. `save` gets the report each time that it grows."""
-    for case in cases:
-        zoo.task_of(case.model)
+    shapes = {case: list(case.shape) for case in cases}  # a wrong name or size raises before any model runs
     report = results.report("models", command, [])
     # cudnn.benchmark is on for every side, since all of them get the first plan made for a shape, tuned or not.
     # A graph is captured on the stream that its warm-up ran on, which cannot be the default one.
@@ -64,7 +64,7 @@ def run(
             log("Compiling in worker processes")
             compiled = precompile.run_all(jobs, log)
         for baseline in baselines:
-            row: dict[str, Any] = {**asdict(baseline.case), "sides": {}}
+            row: dict[str, Any] = {**asdict(baseline.case), "shape": shapes[baseline.case], "sides": {}}
             report["rows"].append(row)
             for side, entry in _compare(baseline, peers, graph, seconds / 2 if graph else seconds):
                 if (baseline.case, side) in compiled:
@@ -125,9 +125,8 @@ def _noting_failure(entry: Entry) -> Iterator[None]:
 
 
 def _measure(side: str, baseline: _Baseline, entry: Entry, seconds: float) -> Step:
-    case = baseline.case
-    memory, device = sides.Memory(), sides.default_device()
-    step = Step(side, baseline.model, random_batch(case, device), getattr(torch, case.dtype), case.mode, case.compiled)
+    memory = sides.Memory()
+    step = step_for(side, baseline.case, baseline.model)
     with record() as calls:
         first_seconds = timing.seconds(step)
     entry["first_step_s"] = baseline.eager_seconds if side == "eager" else first_seconds
@@ -192,7 +191,16 @@ def _progress(entry: Entry) -> str:
 def remarks(row: dict[str, Any]) -> list[str]:
     """How a row differs from plain training of a fused model."""
     mode = {"frozen": ["frozen norms"], "inference": ["inference"]}.get(row.get("mode", ""), [])
-    return mode + ["ours compiled too"] * row.get("compiled", False)
+    layout = ["ours on the default layout"] * row.get("default_layout", False)
+    return mode + ["ours compiled too"] * row.get("compiled", False) + layout
+
+
+def _extent(row: dict[str, Any]) -> str:
+    """As in 256×224² for images, 2×128³ for volumes and 32×16×112² for clips. A row without a shape is of images."""
+    batch, size, axes = row["batch"], row["size"], row.get("shape", [])[2:]
+    if len(axes) < 3:
+        return f"{batch}×{size}²"
+    return f"{batch}×{size}³" if axes[0] == size else f"{batch}×{axes[0]}×{size}²"
 
 
 def table(report: dict[str, Any]) -> str:
@@ -206,7 +214,7 @@ def table(report: dict[str, Any]) -> str:
     header += ["Images/s", "Peak GiB", *["First step, s"] * has_first_steps, "Norms fused", "Check"]
     lines = []
     for row in report["rows"]:
-        title = ", ".join([row["model"], f"{row['batch']}×{row['size']}²", row["dtype"], *remarks(row)])
+        title = ", ".join([row["model"], _extent(row), row["dtype"], *remarks(row)])
         for side, entry in row["sides"].items():
             line, ours = [title if side == OURS else "", _TITLES[side]], row["sides"][OURS]
             for key in clocks:

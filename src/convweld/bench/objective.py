@@ -1,4 +1,4 @@
-"""The loss that benchmarks train on, for a classifier, a segmenter or a detector."""
+"""The loss that benchmarks train on, for a classifier, a segmenter, a detector or a generative model."""
 
 from typing import Any
 
@@ -19,7 +19,7 @@ def predictions(outputs: Any) -> list[Tensor]:
 
 
 def loss(predicted: list[Tensor], labels: Tensor | None) -> Tensor:
-    """Cross-entropy, by image or by pixel; or without labels, the sum of each prediction's mean square.
+    """Cross-entropy, by sample, pixel or voxel; or without labels, the sum of each prediction's mean square.
 
     A detector's own loss assigns boxes by rank, so rounding changes it in jumps and no two sides could be compared.
     """

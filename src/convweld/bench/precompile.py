@@ -13,7 +13,7 @@ from typing import NamedTuple
 import torch
 
 from convweld.bench import sides, timing
-from convweld.bench.step import Case, Step, initial_model, random_batch
+from convweld.bench.step import Case, initial_model, step_for
 
 _CONTEXT_BYTES = 2 * 2**30  # what a process holds on the GPU besides a step's tensors
 
@@ -78,11 +78,7 @@ def schedule(jobs: Sequence[Job], work: Callable[[Job], None], memory: int, work
 
 def _first_step(side: str, case: Case) -> float:
     """cudnn.benchmark stays off: its choices are not kept on disk, and its trials take what memory is free."""
-    batch = random_batch(case, sides.default_device())
-    step = Step(
-        side, initial_model(case.model, case.batch), batch, getattr(torch, case.dtype), case.mode, case.compiled
-    )
-    return timing.seconds(step)
+    return timing.seconds(step_for(side, case, initial_model(case.model, case.batch)))
 
 
 if __name__ == "__main__":

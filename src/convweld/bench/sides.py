@@ -8,6 +8,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor, nn
 
+from convweld.bench.inputs import with_channels_last_weights
 from convweld.fusion.api import fuse
 
 OURS = "convweld"
@@ -25,7 +26,7 @@ def prepare(
     model = copy.deepcopy(model).to(device)
     if side == OURS:
         return model, _compiled(fuse(model)) if compiled else fuse(model)
-    model.to(memory_format=torch.channels_last)
+    with_channels_last_weights(model)
     return model, _compiled(model) if side == "compile" else model
 
 

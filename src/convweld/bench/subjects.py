@@ -1,24 +1,18 @@
 """The real models of the coverage sweep: how each is built, and how it is called."""
 
 import functools
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
 
-from convweld.bench import tasks, yolo, zoo
+from convweld.bench import inputs, miniatures, tasks, yolo, zoo
+from convweld.bench.conditioning import steadied
 from convweld.bench.errors import require
-from convweld.bench.step import steadied
+from convweld.bench.subject import BATCH, SIDE, Subject
 from convweld.fusion.recognize import is_norm
 
 _MOST_PARAMETERS = 150e6  # two copies with their gradients, in float64, take 32 bytes a parameter
-_SIDE = 64
-# By the start of a name: models that take one size only, or none as small as ours.
-_OWN_SIDES = {
-    "inception": 139, "vit_": 224, "maxvit": 224, "levit": 224, "pnasnet": 139, "efficientvit_m": 224, "pan-": 128,
-    "rtdetr": 128,
-}  # fmt: skip
 _TIMM = (
     "convmixer_768_32", "convnext_atto", "cspresnet50", "darknet53", "densenet121", "dla34", "dpn68", "ecaresnet26t",
     "edgenext_xx_small", "efficientnet_b0", "efficientvit_b0", "fastvit_t8", "ghostnet_050", "ghostnetv2_100",
@@ -40,17 +34,6 @@ _YOLO = (
 )  # fmt: skip
 
 
-class Subject(NamedTuple):
-    name: str
-    build: Callable[[], nn.Module]
-    outputs: Callable[[nn.Module, Tensor], Any] = lambda model, images: model(images)
-
-    @property
-    def side(self) -> int:
-        short_name = self.name.rpartition("/")[2]
-        return next((side for prefix, side in _OWN_SIDES.items() if short_name.startswith(prefix)), _SIDE)
-
-
 def _detect(model: nn.Module, images: Tensor) -> dict[str, Tensor]:
     targets = [
         {**target, "masks": (image > 0).byte()} for target, image in zip(tasks.boxes(images), images, strict=True)
@@ -61,7 +44,7 @@ def _detect(model: nn.Module, images: Tensor) -> dict[str, Tensor]:
 def _vision_detector(name: str, **options: int) -> Subject:
     def build() -> nn.Module:
         torch.manual_seed(0)
-        sides = {} if name.startswith("ssd") else {"min_size": _SIDE, "max_size": _SIDE}
+        sides = {} if name.startswith("ssd") else {"min_size": SIDE, "max_size": SIDE}
         get_model = require("torchvision").models.get_model
         return steadied(get_model(name, weights_backbone=None, num_classes=tasks.CLASSES, **sides, **options))
 
@@ -104,7 +87,7 @@ def _ultralytics_detr() -> nn.Module:
 
 _OTHERS = (
     Subject(
-        "fasterrcnn_resnet50_fpn", functools.partial(tasks.faster_rcnn, _SIDE, box_batch_size_per_image=16), _detect
+        "fasterrcnn_resnet50_fpn", functools.partial(tasks.faster_rcnn, SIDE, box_batch_size_per_image=16), _detect
     ),
     _vision_detector("fasterrcnn_mobilenet_v3_large_fpn", box_batch_size_per_image=16),
     _vision_detector("maskrcnn_resnet50_fpn_v2", box_batch_size_per_image=16),
@@ -120,12 +103,14 @@ _OTHERS = (
     _detr("rt_detr_v2", "RTDetrV2"),
     _detr("d_fine", "DFine"),
     Subject("ultralytics/rtdetr-l", _ultralytics_detr, lambda model, images: model(images)[:4]),
+    *miniatures.SUBJECTS,
 )
 
 
 def _from_zoo(name: str) -> Subject:
-    zoo.task_of(name)
-    return Subject(name, lambda: steadied(zoo.create(name, classes=10)))
+    takes = zoo.input_of(name)
+    sample = None if takes == inputs.IMAGES else takes.shape(BATCH, SIDE)[1:]
+    return Subject(name, lambda: steadied(zoo.create(name, classes=10)), sample=sample)
 
 
 def _is_small(name: str) -> bool:

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from convweld.bench.conditioning import steadied
 from convweld.bench.errors import require
-from convweld.bench.step import steadied
 
 CLASSES = 21
 

@@ -1,32 +1,36 @@
-"""Classifiers, segmenters and detectors by name, built by their own packages, with random weights."""
+"""Models by name, built by their own packages, with random weights."""
 
 import difflib
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from enum import StrEnum
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
-from convweld.bench import yolo
+from convweld.bench import diffusion, inputs, medical, yolo
 from convweld.bench.errors import SetupError, require, summary
+from convweld.bench.inputs import Input
 
 
 class Task(StrEnum):
     classification = "classification"
     segmentation = "segmentation"
     detection = "detection"
+    generation = "generation"
 
 
-USUAL_CLASSES = {Task.classification: 1000, Task.segmentation: 21, Task.detection: 80}
+_VIDEO_CONVNETS = ("r3d_18", "mc3_18", "r2plus1d_18", "s3d")
 
 
 class _Source(NamedTuple):
     prefix: str
     task: Task
-    names: Callable[[], list[str]]
+    names: Callable[[], Sequence[str]]
     build: Callable[[str, int], nn.Module]  # from a name without the prefix, and a number of classes
+    classes: int = 0
+    takes: Input = inputs.IMAGES
 
 
 def _vision() -> Any:
@@ -64,12 +68,26 @@ def _smp_segmenter(name: str, classes: int) -> nn.Module:
         raise SetupError(f"cannot build smp/{name}: {summary(error)}") from error
 
 
+def _generative(name: str, build: Callable[[], nn.Module], takes: Input = inputs.IMAGES) -> _Source:
+    return _Source("diffusers/", Task.generation, lambda: [name], lambda *_: build(), takes=takes)
+
+
+def _volumetric(prefix: str, names: Sequence[str], build: Callable[[str, int], nn.Module]) -> _Source:
+    return _Source(prefix, Task.segmentation, lambda: names, build, medical.CLASSES, inputs.VOLUMES)
+
+
 _SOURCES = (
-    _Source("", Task.classification, lambda: _vision().list_models(_vision()), _vision_classifier),
-    _Source("", Task.segmentation, lambda: _vision().list_models(_vision().segmentation), _vision_segmenter),
-    _Source("timm/", Task.classification, lambda: require("timm").list_models(), _timm_classifier),
-    _Source("smp/", Task.segmentation, _smp_names, _smp_segmenter),
-    _Source("ultralytics/", Task.detection, yolo.names, yolo.create),
+    _Source("", Task.classification, lambda: _vision().list_models(_vision()), _vision_classifier, 1000),
+    _Source("", Task.segmentation, lambda: _vision().list_models(_vision().segmentation), _vision_segmenter, 21),
+    _Source("", Task.classification, lambda: _VIDEO_CONVNETS, _vision_classifier, 400, inputs.CLIPS),
+    _Source("timm/", Task.classification, lambda: require("timm").list_models(), _timm_classifier, 1000),
+    _Source("smp/", Task.segmentation, _smp_names, _smp_segmenter, 21),
+    _Source("ultralytics/", Task.detection, yolo.names, yolo.create, 80),
+    _generative("sd-vae", diffusion.autoencoder),
+    _generative("sd-vae-decoder", diffusion.decoder, inputs.LATENTS),
+    _generative("unet-2d", diffusion.unet),
+    _volumetric("nnunet/", ["plain-3d"], lambda name, classes: medical.nnunet(classes)),
+    _volumetric("monai/", medical.MONAI_NAMES, medical.monai_segmenter),
 )
 
 
@@ -82,7 +100,10 @@ def _find(name: str) -> tuple[_Source, str]:
     if short in known:
         return known[short], short
     close = [package + slash + found for found in difflib.get_close_matches(short, known, n=3)]
-    expected = "expected a torchvision classifier or segmenter, timm/NAME, smp/DECODER-ENCODER or ultralytics/NAME"
+    if len(known) <= 3:
+        close = [package + slash + found for found in known]
+    prefixes = ", ".join(dict.fromkeys(source.prefix for source in _SOURCES if source.prefix))
+    expected = f"expected a torchvision classifier or segmenter, or a name that starts with one of {prefixes}"
     raise SetupError(f"unknown model {name!r}: " + (f"did you mean {', '.join(close)}?" if close else expected))
 
 
@@ -91,8 +112,23 @@ def task_of(name: str) -> Task:
     return _find(name)[0].task
 
 
+def input_of(name: str) -> Input:
+    return _find(name)[0].takes
+
+
+def classes_of(name: str) -> int:
+    """How many the model has unless `create` is given a number."""
+    return _find(name)[0].classes
+
+
+def require_labelled_images(name: str) -> None:
+    """For commands that train on a data set."""
+    if input_of(name) != inputs.IMAGES or task_of(name) is Task.generation:
+        raise SetupError(f"this command trains on labelled 2-D images, and {name} does not learn from those")
+
+
 def create(name: str, classes: int | None = None, seed: int = 0) -> nn.Module:
     """The model on the CPU, in training mode. The seed decides the weights, and nothing is downloaded."""
     source, short = _find(name)
     torch.manual_seed(seed)
-    return source.build(short, classes or USUAL_CLASSES[source.task]).train()
+    return source.build(short, classes or source.classes).train()

@@ -14,8 +14,8 @@ from convweld.bench.errors import running_stock
 from convweld.runtime.device import describe, triton_refusals
 
 MODEL_HELP = (
-    "A torchvision classifier or segmenter, such as resnet50; timm/NAME; smp/DECODER-ENCODER; or ultralytics/NAME. "
-    "Its weights are random."
+    "A torchvision classifier, segmenter or video ConvNet, such as resnet50; timm/NAME; smp/DECODER-ENCODER; "
+    "ultralytics/NAME; diffusers/NAME; monai/NAME; or nnunet/plain-3d. Its weights are random."
 )
 DTYPE_HELP = "Default: bfloat16 autocast on a GPU, else float32."
 
@@ -38,8 +38,8 @@ def default_dtype(device: torch.device) -> Dtype:
 
 @contextmanager
 def example(model: str, batch: int, size: int, dtype: Dtype | None) -> Iterator[tuple[nn.Module, Tensor]]:
-    """A model in training mode and images that suit it, under autocast."""
-    device, shape = sides.default_device(), (batch, 3, size, size)
+    """A model in training mode and an input that suits it, under autocast."""
+    device, shape = sides.default_device(), zoo.input_of(model).shape(batch, size)
     network = zoo.create(model).to(device)
     with sides.autocast(device, getattr(torch, dtype or default_dtype(device))):
         with running_stock(model, shape), torch.no_grad():

@@ -38,6 +38,7 @@ def demo(
     size = size or (224 if gpu else 32)
     if (task := zoo.task_of(model)) is not zoo.Task.classification:
         raise SetupError(f"the demo trains classifiers, and {model} is for {task}")
+    zoo.require_labelled_images(model)
     if data is None:
         images = datasets.digits(size)
     else:

@@ -11,7 +11,7 @@ from convweld.fusion import api
 def explain(
     model: Annotated[str, typer.Argument(help=MODEL_HELP, metavar="MODEL")],
     batch: Annotated[int, typer.Option(min=1, help="Images in the example input.")] = 2,
-    size: Annotated[int, typer.Option(min=1, help="Their height and width.")] = 224,
+    size: Annotated[int, typer.Option(min=1, help="Their height and width, and a volume's depth.")] = 224,
     dtype: Annotated[Dtype | None, typer.Option(help=DTYPE_HELP)] = None,
 ) -> None:
     """Show what fuses in a model that is training, on which kernels, and why the rest does not."""

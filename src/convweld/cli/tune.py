@@ -19,7 +19,7 @@ cache = typer.Typer(help="List or clear the tuned plans. With no command, lists 
 def tune(
     model: Annotated[str, typer.Argument(help=MODEL_HELP, metavar="MODEL")],
     batch: Annotated[int | None, typer.Option(min=1, help="Default: 256; without a GPU, 2.")] = None,
-    size: Annotated[int, typer.Option(min=1, help="The images' height and width.")] = 224,
+    size: Annotated[int, typer.Option(min=1, help="The side of an image or a volume.")] = 224,
     dtype: Annotated[Dtype | None, typer.Option(help=DTYPE_HELP)] = None,
     inference: Annotated[bool, typer.Option("--inference", help="Tune for eval mode without gradients.")] = False,
 ) -> None:
