@@ -65,6 +65,11 @@ def test_help(convweld, command, words):
         ("bench --model resnet18:4", "--model: expected NAME or NAME:BATCHxSIZE"),
         ("bench --model resnet18:0x64", "--model: expected NAME or NAME:BATCHxSIZE"),
         ("bench convergence --model fcn_resnet50 --size 8", "need at least 32"),
+        ("demo --model r3d_18", "trains on labelled 2-D images"),
+        ("bench convergence --model nnunet/plain-3d", "trains on labelled 2-D images"),
+        ("bench convergence --model diffusers/sd-vae", "trains on labelled 2-D images"),
+        ("bench --model resnet18 --model diffusers/sd-vae-decoder:1x100", "a multiple of 8; got 100"),
+        ("explain monai/zzz", "did you mean monai/segresnet, monai/unet, monai/basicunet?"),
         ("demo --data absent", "absent is not a folder"),
         ("demo --data .", "found 0 in 0"),
         ("bench --peers eager,jax", "--peers: expected"),
@@ -80,6 +85,7 @@ def test_help(convweld, command, words):
         ("bench table bare.json", "incomplete"),
         pytest.param("bench --graph", "--graph needs a GPU", marks=without_gpu),
         pytest.param("bench softmax --quick", "needs a GPU", marks=without_gpu),
+        pytest.param("bench group-norm", "needs a GPU", marks=without_gpu),
         pytest.param("bench depthwise", "needs a GPU", marks=without_gpu),
     ],
 )
@@ -96,6 +102,8 @@ def test_a_mistake_gets_one_line(convweld, tmp_path, line, message):
         ("explain resnet18", "torchvision", "torchvision"),
         ("bench --model timm/resnet18", "timm", "timm"),
         ("explain smp/unet-resnet18", "segmentation_models_pytorch", "segmentation-models-pytorch"),
+        ("explain diffusers/sd-vae", "diffusers", "diffusers"),
+        ("explain monai/unet", "monai.networks.nets", "monai"),
         ("demo", "sklearn.datasets", "scikit-learn"),
     ],
 )
@@ -111,6 +119,22 @@ def test_a_model_may_have_a_batch_and_size_of_its_own(convweld, monkeypatch):
     )
     convweld("bench --model resnet18:3x40 --model resnet34 --batch 5 --size 32")
     assert [(case.model, case.batch, case.size) for case in seen] == [("resnet18", 3, 40), ("resnet34", 5, 32)]
+
+
+def test_the_default_layout_reaches_the_cases_and_the_command(convweld, monkeypatch):
+    seen = []
+    monkeypatch.setattr(
+        models, "run", lambda command, cases, *_, **__: seen.extend(cases) or results.report("", command, [])
+    )
+    assert " --default-layout` on" in convweld("bench --default-layout").out and seen[0].default_layout
+
+
+def test_explain_gives_a_video_model_clips(convweld, monkeypatch):
+    shapes, model = set(), torch.nn.Conv3d(3, 4, 1)
+    monkeypatch.setattr(zoo, "create", lambda name: model)
+    monkeypatch.setattr("convweld.fusion.api.explain", lambda model, clips: shapes.add(clips.shape))
+    convweld("explain r3d_18 --size 8")
+    assert shapes == {(2, 3, 16, 8, 8)}
 
 
 def test_info(convweld, monkeypatch):
@@ -173,7 +197,7 @@ def test_bench_fails_when_its_check_does(convweld, monkeypatch):
     assert "convweld: failed the check" in convweld(f"bench {TINY} --peers none --seconds 0", status=1).err
 
 
-@pytest.mark.parametrize("name", ["softmax", "depthwise", "cross-entropy"])
+@pytest.mark.parametrize("name", ["softmax", "depthwise", "cross-entropy", "group-norm"])
 def test_an_op_suite_is_run_saved_and_shown(convweld, monkeypatch, name):
     suite = SimpleNamespace(
         run=lambda command, quick=False: results.report(name.replace("-", "_"), command, [{"quick": quick}]),
@@ -189,7 +213,7 @@ def test_tune_then_list_and_clear(convweld, monkeypatch):
     monkeypatch.setattr(zoo, "create", lambda name: torch.nn.Sequential(*layers))
     assert convweld("cache").out.startswith("Tuned plans: 0 in")
     with cw.backend("triton"):
-        assert "Tuned 1 of 1 passes" in convweld("tune tiny --batch 1 --size 6 --dtype float16 --inference").out
+        assert "Tuned 1 of 1 passes" in convweld("tune resnet18 --batch 1 --size 6 --dtype float16 --inference").out
     (tuned.folder() / "stray.json").write_text("{")
     shown = convweld("cache list")
     assert "conv forward, 3→8, 3×3 at stride 1×1, about 16 pixels, float16" in shown.out and "ignored: 1" in shown.err

@@ -13,6 +13,7 @@ _SUITES = (
     "models",
     "softmax",
     "cross_entropy",
+    "group_norm",
     "depthwise",
     "depthwise_sweep",
     "profile",

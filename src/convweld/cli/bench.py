@@ -52,6 +52,9 @@ def models(
         Mode, typer.Option(help="frozen trains with every norm fixed; inference runs forward.")
     ] = Mode.training,
     compiled: Annotated[bool, typer.Option("--compiled", help="Apply torch.compile to our side too.")] = False,
+    default_layout: Annotated[
+        bool, typer.Option("--default-layout", help="Give our side a contiguous input. The peers stay channels-last.")
+    ] = False,
 ) -> None:
     """Check, then time, a whole training step."""
     device = sides.default_device()
@@ -68,7 +71,8 @@ def models(
     command += f" --batch {batch} --size {size} --dtype {dtype} --peers {','.join(chosen) or 'none'}"
     command += " --graph" * graph + f" --seconds {seconds:g}" * (seconds != 5)
     command += f" --mode {mode}" * (mode != Mode.training) + " --compiled" * compiled
-    cases = [Case(*_sized(name, batch, size), dtype.value, mode.value, compiled) for name in names]
+    command += " --default-layout" * default_layout
+    cases = [Case(*_sized(name, batch, size), dtype.value, mode.value, compiled, default_layout) for name in names]
     report = suite.run(command, cases, chosen, graph=graph, seconds=seconds, log=note, save=lambda r: _save(out, r))
     typer.echo(suite.table(report))
     if sentence := no_speed_up(device):
@@ -86,6 +90,12 @@ def softmax(quick: Quick = False, out: Out = None) -> None:
 def cross_entropy(quick: Quick = False, out: Out = None) -> None:
     """Time cross-entropy. Needs a GPU."""
     _run_op_suite("cross-entropy", quick, out)
+
+
+@app.command()
+def group_norm(quick: Quick = False, out: Out = None) -> None:
+    """Time GroupNorm with SiLU. Needs a GPU."""
+    _run_op_suite("group-norm", quick, out)
 
 
 @app.command()
@@ -128,7 +138,11 @@ def run_jobs(
 @app.command("convergence")
 def run_convergence(
     model: Annotated[
-        list[str] | None, typer.Option(help=f"{MODEL_HELP} May be repeated. Default: resnet18 and mobilenet_v2.")
+        list[str] | None,
+        typer.Option(
+            help="A classifier, segmenter or YOLO for 2-D images, named as for `bench models`. May be repeated. "
+            "Default: resnet18 and mobilenet_v2."
+        ),
     ] = None,
     data: Annotated[Path, typer.Option(help="The folder of Fashion-MNIST's four .gz files.")] = _FASHION_MNIST,
     steps: Annotated[int, typer.Option(min=1)] = 700,

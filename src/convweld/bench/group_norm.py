@@ -1,0 +1,94 @@
+"""GroupNorm and SiLU, forward plus backward, beside eager PyTorch and torch.compile.
+
+Maps and parameters are bfloat16, with no autocast. Under autocast stock would return float32, which in a network is
+only ever rounded to bfloat16 for a convolution.
+"""
+
+import copy
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from convweld.bench import inputs, results, sides, timing
+from convweld.bench.sides import OURS, PEERS
+from convweld.bench.softmax import speed_up
+from convweld.runtime.context import record
+from convweld.runtime.execute import RUNS_BEFORE_REPLAY
+
+SHAPES = ((8, 128, 256, 256), (1, 128, 1024, 1024), (2, 32, 128, 128, 128), (16, 320, 64, 64), (8, 512, 64, 64))
+_DTYPE = torch.bfloat16
+_GROUPS = 32
+_PASSES = 5  # forward reads the map and writes one; backward reads two and writes one
+_SIDES = (*PEERS, OURS)
+
+
+class Computed(NamedTuple):
+    output: Tensor
+    input_gradient: Tensor
+    weight_gradient: Tensor
+    bias_gradient: Tensor
+
+
+def _step(model: nn.Module, forward: Callable[[Tensor], Tensor], x: Tensor, gradient: Tensor) -> Computed:
+    output = forward(x)
+    return Computed(output, *torch.autograd.grad(output, [x, *model.parameters()], gradient))
+
+
+def checked_steps(shape: tuple[int, ...], device: torch.device) -> dict[str, Callable[[], Computed]]:
+    """Each side's forward and backward. Raises if a result of ours is over twice as far from float32's as eager's."""
+    torch.compiler.reset()  # past its limit of traces, the compiled side would run eagerly
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.GroupNorm(_GROUPS, shape[1]), nn.SiLU()).to(device, _DTYPE)
+    for parameter in model.parameters():
+        nn.init.uniform_(parameter, 0.5, 1.5)
+    # Noise alone is normalized already, and would pass with wrong statistics.
+    means = torch.randn(*shape[:2], *[1] * (len(shape) - 2), dtype=_DTYPE, device=device)
+    x = inputs.channels_last(2 * torch.randn(shape, dtype=_DTYPE, device=device) + means).requires_grad_()
+    gradient = torch.randn_like(x)
+    steps: dict[str, Callable[[], Computed]] = {
+        side: functools.partial(_step, *sides.prepare(side, model, device), x, gradient) for side in _SIDES
+    }
+    wide = copy.deepcopy(model).float()
+    exact = _step(wide, wide, x.detach().float().requires_grad_(), gradient.float())
+    ours, eager = ([*map(results.relative_error, steps[side](), exact)] for side in (OURS, "eager"))
+    for name, error, eager_error in zip(Computed._fields, ours, eager, strict=True):
+        if not error <= 2 * eager_error:
+            raise RuntimeError(f"group norm of {list(shape)}: {name} is off by {error:.2g}, eager's {eager_error:.2g}")
+    return steps
+
+
+def measure(shape: tuple[int, ...]) -> dict[str, Any]:
+    steps = checked_steps(shape, torch.device("cuda"))
+    with record() as calls:
+        steps[OURS]()
+    if not any(call.op == "group_norm" for call in calls):
+        raise RuntimeError(f"group norm of {list(shape)} did not run on convweld")
+    for _ in range(RUNS_BEFORE_REPLAY):
+        steps[OURS]()
+    return {
+        "case": str(list(shape)),
+        "kernels": [f"{call.backend}:{call.kernel}" for call in calls],
+        "bytes": _PASSES * math.prod(shape) * _DTYPE.itemsize,
+        "us": {side: round(timing.autograd_time(step, 11), 2) for side, step in steps.items()},
+    }
+
+
+def run(command: str, quick: bool = False) -> dict[str, Any]:
+    if not torch.cuda.is_available():
+        raise RuntimeError("the group norm benchmark needs a GPU, and PyTorch finds none")
+    rows = [measure(shape) for shape in (SHAPES[-1:] if quick else SHAPES)]
+    return results.report("group_norm", command, rows, copy_bytes_per_us=round(timing.copy_bandwidth()))
+
+
+def table(report: dict[str, Any]) -> str:
+    def line(row: dict[str, Any]) -> list[str]:
+        floor = row["bytes"] / report["copy_bytes_per_us"]
+        times = (f"{time:.0f}" for time in (floor, *(row["us"][side] for side in _SIDES)))
+        return [row["case"], *times, f"{speed_up(row):.2f}×", f"{row['us'][OURS] / floor:.2f}×"]
+
+    header = ["Map", "Floor, µs", "Eager", "torch.compile", "convweld", "Speed-up", "Ours over the floor"]
+    return results.markdown(report, header, map(line, report["rows"]))
