@@ -102,14 +102,14 @@ def test_a_second_reader_adds_its_gradient_inside_its_kernel():
     assert "onto" in last.reads and "add" not in stages(backward)
 
 
-def test_a_norm_shows_with_its_own_task_and_not_with_the_add_after_it():
+def test_a_norm_shows_with_its_own_task_and_adds_onto_the_gradient_so_far():
     def norm(name, x):
         _, node = layer(name, x, act=False)
         return Node("norm", node.inputs | {"x": x}, name, node.settings)
 
     graph = Graph((norm("a", "x"), norm("b", "a"), Node("add", {"x": "b", "z": "x"}, "sum", Add())))
     backward = planner.plan(problem(graph, 2)).schedule.backward
-    assert "add" in stages(backward)
+    assert "add" not in stages(backward) and backward[-1].reads["onto"] != backward[-1].writes["dy"]
     assert [task.op for task in backward for shown in task.shown if shown.op == "batch_norm"] == ["batch_norm"] * 2
 
 

@@ -10,6 +10,8 @@ from torch import nn
 import convweld as cw
 from tests.support.checks import DEVICE, assert_conforms
 
+_CHANNELS_LAST = {3: torch.contiguous_format, 4: torch.channels_last, 5: torch.channels_last_3d}  # a line has none
+
 
 def noise(shape, seed=None):
     """Small tensors are drawn on the CPU, so that a test sees the same numbers on every machine."""
@@ -21,7 +23,7 @@ def noise(shape, seed=None):
 def feature_map(*shape, dtype=torch.float32, channels_last=True):
     """Random values that are neither centred nor of unit size."""
     values = (noise(shape) * 1.7 + 0.6).to(dtype)
-    return values.contiguous(memory_format=torch.channels_last) if channels_last else values
+    return values.contiguous(memory_format=_CHANNELS_LAST[len(shape)]) if channels_last else values
 
 
 def col(*values, dtype=torch.float32):
@@ -32,14 +34,14 @@ def col(*values, dtype=torch.float32):
 def randomized(model):
     """The model on the test device, its norms' parameters and statistics away from their defaults."""
     for module in model.modules():
-        if hasattr(module, "running_var"):
+        if hasattr(module, "running_var") or isinstance(module, nn.GroupNorm | nn.LayerNorm):
             for name, low, high in (
                 ("weight", 0.5, 1.5),
                 ("bias", -0.5, 0.5),
                 ("running_mean", -1, 1),
                 ("running_var", 0.5, 2),
             ):
-                if getattr(module, name) is not None:
+                if getattr(module, name, None) is not None:
                     getattr(module, name).uniform_(low, high)
     return model.to(DEVICE)
 

@@ -15,7 +15,7 @@ MONAI_NAMES = ("segresnet", "unet", "basicunet")
 
 def nnunet(classes: int, widths: Sequence[int] = (32, 64, 128, 256, 320, 320), residual: bool = False) -> nn.Module:
     """By default, what nnU-Net plans for patches of 128³, without deep supervision."""
-    library = require("dynamic_network_architectures.architectures.unet", "dynamic-network-architectures", "bench")
+    library = require("dynamic_network_architectures.architectures.unet", "dynamic-network-architectures", "nnunet")
     architecture = library.ResidualEncoderUNet if residual else library.PlainConvUNet
     return architecture(
         input_channels=1,

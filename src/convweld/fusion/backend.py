@@ -17,6 +17,8 @@ from convweld.fusion import (
     frozen_norms,
     layout,
     losses,
+    norms,
+    permuted,
     primitives,
     simplify,
     sites,
@@ -51,17 +53,21 @@ def _checkpointed(body: fx.GraphModule, *args: Any, buffers: tuple[int, ...], **
     return checkpoint(run, *(None if index in kept else each for index, each in enumerate(args)), **options)
 
 
-def _rewrite(module: fx.GraphModule, channels_last: bool, foreign: bool, marks: bool) -> list[sites.Site]:
+def _rewrite(module: fx.GraphModule, channels_last: bool, foreign: bool) -> list[sites.Site]:
     graph, placed = module.graph, []
     for inner in module.children():
         if isinstance(inner, fx.GraphModule):
-            placed += _rewrite(inner, channels_last, foreign, marks)
+            placed += _rewrite(inner, channels_last, foreign)
     simplify.mark_opaque(graph)
-    if marks:
-        simplify.mark_stock_layers(graph)
+    simplify.mark_stock_convolutions(graph)
     if not foreign:
+        norms.mark_batch_norms(graph)
         frozen_norms.mark(graph)
+    norms.mark_norms_by_sample(graph)
     dropout.remove_idle(graph)
+    simplify.remove_unit_factors(graph)
+    permuted.unpermute(graph)
+    norms.mark_layer_scales(graph)
     dropout.split_by_channels(graph)
     simplify.stop_reading_maps(graph)
     channels.drop_unread_items(graph)
@@ -70,8 +76,8 @@ def _rewrite(module: fx.GraphModule, channels_last: bool, foreign: bool, marks: 
     roots = aliasing.roots(graph)
     found = primitives.read(graph, roots)
     # A region with no norm gains too little to pay for copies between layouts, or to be taken from another compiler.
-    needs_norm = foreign or not (channels_last and layout.suits_channels_last(graph, roots))
-    placed += sites.place(graph, roots, partition(graph, roots, found, needs_norm=needs_norm), found, foreign)
+    normless_rank = layout.rank_for_channels_last(graph, roots) if channels_last and not foreign else None
+    placed += sites.place(graph, roots, partition(graph, roots, found, normless_rank), found, foreign)
     transposed.rejoin_biases(graph)
     if not foreign:
         losses.replace_losses(graph)
@@ -88,10 +94,8 @@ def _rewrite(module: fx.GraphModule, channels_last: bool, foreign: bool, marks: 
     return placed
 
 
-def lower(
-    module: fx.GraphModule, _: Sequence[Any], *, channels_last: bool = True, marks: bool = False
-) -> Callable[..., Any]:
-    waiting = _rewrite(module, channels_last, False, marks)
+def lower(module: fx.GraphModule, _: Sequence[Any], *, channels_last: bool = True) -> Callable[..., Any]:
+    waiting = _rewrite(module, channels_last, False)
     if scope.observer:
         scope.observer.graphs += 1
 
@@ -110,12 +114,9 @@ def _before(compiler: dynamo.Backend) -> dynamo.Backend:
     def lowering(module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         inner = (each for each in module.modules() if isinstance(each, fx.GraphModule))
         marked = (
-            node
-            for each in inner
-            for node in each.graph.nodes
-            if node.target in (_markers.convolution, _markers.batch_norm)
+            node for each in inner for node in each.graph.nodes if node.target in (_markers.convolution, _markers.norm)
         )
-        _rewrite(module, all(node.args[-1] for node in marked), foreign=True, marks=False)
+        _rewrite(module, all(node.args[-1] for node in marked), foreign=True)
         return compiler(module, inputs)
 
     return lowering
@@ -123,7 +124,7 @@ def _before(compiler: dynamo.Backend) -> dynamo.Backend:
 
 def convweld(module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
     """`torch.compile(model, backend="convweld")`"""
-    return lower(module, inputs, marks=True)
+    return lower(module, inputs)
 
 
 register_backend(convweld, NAME)

@@ -10,13 +10,19 @@ from convweld.nn import _markers
 from convweld.ops.common.library import might_overrun
 from convweld.runtime.torch_compat import OPERATORS
 
-MARKERS = (_markers.convolution, _markers.batch_norm, _markers.shift, _markers.softmax)
+MARKERS = (_markers.convolution, _markers.norm, _markers.layer_norm, _markers.shift, _markers.softmax)
 
 
 def _names(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
+def at_any_rank(text: str) -> frozenset[str]:
+    return frozenset(f"{name}{axes}d" for name in text.split() for axes in (1, 2, 3))
+
+
+TRANSPOSED = at_any_rank("conv_transpose")
+CONVOLUTIONS = at_any_rank("conv") | TRANSPOSED
 _ARITHMETIC = _names("add sub mul truediv div neg pow abs exp log sqrt rsqrt square clamp clamp_min clamp_max clip")
 _ACTIVATIONS = _names(
     "relu relu6 hardtanh leaky_relu silu hardswish hardsigmoid gelu sigmoid tanh mish elu selu celu softplus prelu"
@@ -26,8 +32,8 @@ _IN_PLACE_OPERATORS = _names("iadd isub imul itruediv ipow setitem")
 BLIND = _IN_PLACE_OPERATORS.union(
     (name + suffix for name in _ARITHMETIC | _ACTIVATIONS for suffix in ("", "_")),
     _names("maximum minimum where lerp addcmul lt le gt ge cat concat concatenate stack pad interpolate"),
-    _names("conv2d conv_transpose2d linear batch_norm layer_norm group_norm instance_norm dropout2d"),
-    _names("max_pool2d avg_pool2d adaptive_avg_pool2d adaptive_max_pool2d pixel_shuffle pixel_unshuffle"),
+    _names("linear batch_norm layer_norm group_norm instance_norm pixel_shuffle pixel_unshuffle"),
+    CONVOLUTIONS | at_any_rank("dropout max_pool avg_pool adaptive_avg_pool adaptive_max_pool"),
     _names("mean sum var std amax amin softmax log_softmax to float half bfloat16 double type_as clone"),
     _names("getitem chunk split split_with_sizes unbind narrow"),  # views
     _names("permute transpose squeeze unsqueeze expand expand_as detach"),  # more views
@@ -36,7 +42,7 @@ BLIND = _IN_PLACE_OPERATORS.union(
 # Calls that only read their operands, though the layout matters to them.
 _READ_ONLY = BLIND | _names("view view_as reshape flatten contiguous matmul bmm dropout cross_entropy")
 _ADVANCING = _names("batch_norm instance_norm")
-_MAY_WORK_IN_PLACE = _ACTIVATIONS | _names("dropout dropout2d")
+_MAY_WORK_IN_PLACE = _ACTIVATIONS | _names("dropout") | at_any_rank("dropout")
 CHANGES_STRIDES = _names("transpose_ t_ squeeze_ unsqueeze_ swapaxes_ swapdims_ as_strided_ resize_ resize_as_ set_")
 
 
@@ -62,11 +68,11 @@ def is_blind(node: fx.Node) -> bool:
         return False
     if node.target in MARKERS or node.meta.get("blind"):
         return True
-    if name_of(node) in ("conv2d", "conv_transpose2d"):
+    if name_of(node) in CONVOLUTIONS:
         weight = example(node.args[1] if len(node.args) > 1 else node.kwargs["weight"])
         return not (isinstance(weight, Tensor) and might_overrun(weight))
-    if name_of(node) == "avg_pool2d":  # see `ops.resample.reference.average_pool`
-        return (node.args[3] if len(node.args) > 3 else node.kwargs.get("padding", 0)) in (0, (0, 0), [0, 0])
+    if name_of(node) in ("avg_pool1d", "avg_pool2d"):  # see `ops.resample.reference.average_pool`
+        return (node.args[3] if len(node.args) > 3 else node.kwargs.get("padding", 0)) in (0, (0,), [0], (0, 0), [0, 0])
     return name_of(node) in BLIND and not {"out", "memory_format"} & node.kwargs.keys()
 
 

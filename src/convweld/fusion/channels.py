@@ -10,14 +10,17 @@ from convweld.fusion.readings import Reading, fixed, is_map
 from convweld.graph.nodes import part_roles
 from convweld.ops.slices.problem import Channels
 
-_CHANNEL_AXES = (1, -3)
 _SPLITS = {"chunk": "chunks", "split": "split_size_or_sections", "split_with_sizes": "split_sizes"}
 _WHOLE = (slice(None), Ellipsis)
 
 
+def _is_channel_axis(dim: Any, x: Any) -> bool:
+    return is_map(x) and dim in (1, 1 - example(x).dim())
+
+
 def _cat(node: fx.Node) -> Reading | None:
     given, parts = calls.bound(node, {"dim": 0}), node.args[0] if node.args else None
-    if given and given["dim"] in _CHANNEL_AXES and isinstance(parts, tuple | list) and all(map(is_map, (*parts, node))):
+    if given and _is_channel_axis(given["dim"], node) and isinstance(parts, tuple | list) and all(map(is_map, parts)):
         return Reading("cat", None, part_roles(parts))
     return None
 
@@ -25,7 +28,7 @@ def _cat(node: fx.Node) -> Reading | None:
 def _splits_channels(node: Any) -> bool:
     name = calls.name_of(node) if isinstance(node, fx.Node) else None
     given = calls.bound(node, {_SPLITS[name]: 0, "dim": 0}) if name in _SPLITS else None
-    return bool(given and given["dim"] in _CHANNEL_AXES and is_map(node.args[0]) and len(node.all_input_nodes) == 1)
+    return bool(given and _is_channel_axis(given["dim"], node.args[0]) and len(node.all_input_nodes) == 1)
 
 
 def _slice(source: Any, first: int, end: int, of: int) -> Reading | None:

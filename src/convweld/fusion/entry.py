@@ -19,7 +19,7 @@ from convweld.fusion.bound import Bound
 from convweld.fusion.capture import KEEPS_CHANGING, Capture, Failure, NotCapturedError, for_dynamo
 from convweld.fusion.layers import LAYERS
 from convweld.fusion.observer import scope
-from convweld.fusion.recognize import is_layer, is_norm, is_torchs, kind_of
+from convweld.fusion.recognize import is_layer, is_torchs, kind_of
 from convweld.nn._layers import StandIn, is_watched
 from convweld.nn._markers import is_our_trace
 from convweld.ops.common.tensors import is_channels_last, is_plain
@@ -159,6 +159,7 @@ class Entry(Bound, StandIn):
     def _capture(self, function: Any, part: Any = None) -> Capture:
         captures = self.captures
         if observer := scope.observer:
+            observer.entered = id(self.module())
             if (usual := captures.get((function, part))) and usual.is_exhausted:
                 observer.as_written[self.module()] = KEEPS_CHANGING
             captures = observer.captures.setdefault(self, {})
@@ -207,7 +208,8 @@ def _kept_unless_real(failure: Failure, capture: Capture, module: nn.Module) -> 
     if not failure.blames_operands or capture.failures.get(module.training) is failure:
         yield
         return
-    buffers = [(buffer, buffer.clone()) for norm in filter(is_norm, module.modules()) for buffer in norm.buffers()]
+    norms = (each for each in module.modules() if hasattr(each, "running_var"))
+    buffers = [(buffer, buffer.clone()) for norm in norms for buffer in norm.buffers()]
     try:
         yield
     except (ValueError, RuntimeError) as error:

@@ -16,6 +16,7 @@ from convweld.runtime.context import Call
 from convweld.runtime.torch_compat import has_global_hooks
 
 _LAYERS_A_LINE = 4
+_NORMS = {"batch": "norm", "group": "group norm", "instance": "instance norm", "scale": "layer scale"}
 _OTHER_LAYERS = {"interpolate": "upsample", "avg_pool": "average pool", "max_pool": "max-pool", "cat": "concatenate"}
 
 
@@ -50,10 +51,12 @@ def _lines_of_layers(graph: Graph) -> list[list[Node]]:
 
 
 def _formula(graph: Graph, node: Node) -> str:
-    tail = _tail(node)
+    tail, statistics = _tail(node), graph.producers[node.inputs["statistics"]]
     steps = [
         "conv" * bool(graph.made_by(node.inputs["y"], "product")),
-        "norm",
+        "embedding" * ("embedding" in statistics.inputs),
+        _NORMS[statistics.settings.spans],
+        "scale and shift" * ("gain" in statistics.inputs or "shift" in statistics.inputs),
         tail.act.name.removesuffix("_shared"),
         "squeeze-excite" * (node.op == "gate"),
         "max-pool" * bool(tail.pool),
@@ -123,6 +126,20 @@ def _fused(
         yield [ran.modules[value] for value in layers], lines
 
 
+def _layer_norms(
+    ran: Ran, modules: dict[int, nn.Module], label: Callable[[Any], str]
+) -> Iterator[tuple[list[int], list[str]]]:
+    graph = rewrites.fuse(ran.graph) if ran.graph else Graph(())
+    for node in (node for node in graph.nodes if node.op == "normalize_rows"):
+        conv = graph.made_by(node.inputs["y"], "product")
+        layers = [*([conv.output] if conv else []), node.parts[0].output]
+        steps = ["conv" * bool(conv), "layer norm", node.settings.act.name]
+        names = " ".join(label(modules.get(ran.modules[value])) for value in layers)
+        line = f"{names}: {', '.join(step for step in steps if step not in ('', 'none'))}"
+        calls = [call for call in ran.calls if call.node in (*layers, node.output)]
+        yield [ran.modules[value] for value in layers], [line, *_kernels(calls)]
+
+
 def _between(ran: Ran, modules: dict[int, nn.Module], label: Callable[[Any], str]) -> Iterator[tuple[str, ...]]:
     """The lines of each fused layer that has no norm."""
     for node in rewrites.fuse(ran.graph).nodes if ran.graph else ():
@@ -153,7 +170,8 @@ def _text(
         return names.get(module) or type(module).__name__
 
     between = dict.fromkeys(text for ran in observer.ran for text in _between(ran, modules, label))
-    lines = {tuple(covered): text for ran in observer.ran for covered, text in _fused(ran, modules, label)}
+    kinds = (each(ran, modules, label) for ran in observer.ran for each in (_fused, _layer_norms))
+    lines = {tuple(covered): text for kind in kinds for covered, text in kind}
     fused = {modules[identity] for covered in lines for identity in covered if identity in modules}
     left = (module for module in names if module not in fused)
     return fused, {

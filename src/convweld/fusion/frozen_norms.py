@@ -14,7 +14,7 @@ from torch import fx
 
 from convweld.fusion import aliasing, calls
 from convweld.fusion.dynamo import example
-from convweld.fusion.readings import is_map
+from convweld.fusion.readings import is_plane
 from convweld.nn import _markers
 from convweld.ops.common.tensors import is_traced
 from convweld.ops.norm.problem import NormSettings
@@ -124,8 +124,8 @@ def _is_by_channel(node: Any, x: Any) -> bool:
 def _arguments(node: fx.Node, roots: dict[fx.Node, fx.Node]) -> Iterator[tuple[fx.Node, _Vectors, Any, bool]]:
     """For an add that ends a norm: its map, vectors and eps, and whether its result is as wide as the vectors."""
     for product, shift in _operands(node, "add"):
-        for x, scale in _operands(product, "mul") if is_map(product) and len(product.users) == 1 else ():
-            if not (is_map(x) and _is_by_channel(scale, x) and _is_by_channel(shift, x)):
+        for x, scale in _operands(product, "mul") if is_plane(product) and len(product.users) == 1 else ():
+            if not (is_plane(x) and _is_by_channel(scale, x) and _is_by_channel(shift, x)):
                 continue
             for vectors, eps in _read(_uncast(scale), _uncast(shift), example(x).shape[1]):
                 own, stored = example(x).dtype, example(vectors.weight).dtype
@@ -142,11 +142,11 @@ def mark(graph: fx.Graph) -> None:
     if not any(calls.name_of(node) in _ROOTS.values() for node in graph.nodes):
         return
     roots = aliasing.roots(graph)
-    for node in [node for node in graph.nodes if is_map(node)]:
+    for node in [node for node in graph.nodes if is_plane(node)]:
         for x, vectors, eps, promotes in _arguments(node, roots):
             if _is_uninterrupted(steps := _steps(node, (x, *vectors, eps))):
                 settings = tuple(NormSettings(batch_statistics=False, promotes=promotes))
-                node.op, node.target = "call_function", _markers.batch_norm
+                node.op, node.target = "call_function", _markers.norm
                 node.args = (x, (*vectors, None), 0.0, eps, settings, True)
                 for step in sorted(steps - {node}, reverse=True):
                     if not step.users:

@@ -19,6 +19,8 @@ from convweld.runtime.context import state
 from convweld.runtime.torch_compat import padding_amounts
 
 Layer = Callable[[Any, Tensor, bool], Tensor]  # (module, x, channels_last)
+DEPTHWISE: dict[int, Callable[..., Tensor]] = {1: depthwise_conv1d, 2: depthwise_conv2d}
+_RANKS = {nn.BatchNorm1d: (2, 3), nn.BatchNorm3d: (5,)}
 
 
 def _stock(module: Any, x: Tensor) -> Tensor:
@@ -33,9 +35,8 @@ def _convolve(conv: Any, x: Tensor, channels_last: bool, axes: int, padding: Any
     window = read_window(conv, axes, padding)
     if is_dynamo_compiling():
         return _markers.convolution(x, conv.weight, conv.bias, window, channels_last)
-    if is_depthwise(conv):
-        function = depthwise_conv2d if axes == 2 else depthwise_conv1d
-        return observed(conv, function, x, conv.weight, conv.bias, *window[:3])
+    if is_depthwise(conv) and axes in DEPTHWISE:
+        return observed(conv, DEPTHWISE[axes], x, conv.weight, conv.bias, *window[:3])
     try:
         return _stock(conv, x)
     except RuntimeError:
@@ -44,11 +45,7 @@ def _convolve(conv: Any, x: Tensor, channels_last: bool, axes: int, padding: Any
 
 
 def _conv(conv: Any, x: Tensor, channels_last: bool) -> Tensor:
-    return _convolve(conv, x, channels_last, 2, None)
-
-
-def _conv1d(conv: Any, x: Tensor, channels_last: bool) -> Tensor:
-    return _convolve(conv, x, channels_last, 1, None)
+    return _convolve(conv, x, channels_last, conv.weight.dim() - 2, None)
 
 
 def _conv_same(conv: Any, x: Tensor, channels_last: bool) -> Tensor:
@@ -69,14 +66,14 @@ def _is_left_to_compiler(norm: Any) -> bool:
 
 
 def _normalize(norm: Any, x: Tensor, channels_last: bool) -> Tensor:
-    if x.dim() != 4:  # SyncBatchNorm also stands in for BatchNorm1d and BatchNorm3d
+    if not 3 <= x.dim() <= 5:
         as_map = x.flatten(2)[..., None] if x.dim() > 2 else x[..., None, None]
         return _normalize(norm, as_map, channels_last).reshape(x.shape)
     return marked_norm(norm, x, channels_last) if is_dynamo_compiling() else observed(norm, _normalize_alone, norm, x)
 
 
 def _takes(norm: Any, x: Tensor) -> bool:
-    has_rank = x.dim() == 4 or (x.dim() > 1 and isinstance(norm, nn.SyncBatchNorm))
+    has_rank = x.dim() > 1 if isinstance(norm, nn.SyncBatchNorm) else x.dim() in _RANKS.get(type(norm), (4,))
     return has_rank and not (is_dynamo_compiling() and _is_left_to_compiler(norm))
 
 
@@ -105,7 +102,6 @@ def _softmax(module: Any, x: Tensor, channels_last: bool) -> Tensor:
 
 LAYERS: dict[str | None, Layer] = {
     "conv": _conv,
-    "conv1d": _conv1d,
     "conv_same": _conv_same,
     "norm": _norm,
     "norm_act": _norm_act,

@@ -6,7 +6,6 @@ layout pass them on. Memory that escapes is copied where it is made, so that all
 
 from typing import Any
 
-import torch
 from torch import Tensor, fx
 
 from convweld.fusion import aliasing, calls
@@ -19,7 +18,6 @@ from convweld.ops.common.tensors import is_traced
 from convweld.ops.layout.api import join_pixels
 from convweld.runtime.torch_compat import hint
 
-_CHANNELS_LAST = channels_last_order(4)
 _GIVE_NCHW = ("group_norm", "instance_norm")  # whatever they are given, on a GPU
 
 
@@ -31,7 +29,7 @@ def _as_stock(tensor: Tensor, order: Order, why: str) -> Tensor:
 
 
 def _channels_last(x: Tensor) -> Tensor:
-    return x.contiguous(memory_format=torch.channels_last)
+    return restride(x, channels_last_order(x.dim()))
 
 
 def _escapes(graph: fx.Graph, roots: dict[fx.Node, fx.Node]) -> dict[fx.Node, str]:
@@ -45,18 +43,21 @@ def _escapes(graph: fx.Graph, roots: dict[fx.Node, fx.Node]) -> dict[fx.Node, st
     return found
 
 
-def _converts_for_convolutions(graph: fx.Graph, escapes: dict[fx.Node, str]) -> bool:
-    """Whether stock convolutions gain more from channels-last maps than the copies back would cost."""
-    convolutions = sum(node.target in (_markers.convolution, torch.conv_transpose2d) for node in graph.nodes)
-    copies = sum(
-        calls.name_of(node) in _GIVE_NCHW or (node in escapes and node.op != "placeholder" and is_map(node))
+def _rank_to_convert(graph: fx.Graph, escapes: dict[fx.Node, str]) -> int | None:
+    """The rank of the network's maps, if its convolutions gain more from channels-last than the copies back cost."""
+    ranks = [
+        example(node).dim()
         for node in graph.nodes
-    )
-    return convolutions > 2 * copies
+        if (node.target is _markers.convolution or calls.name_of(node) in calls.TRANSPOSED) and is_map(node)
+    ]
+    rank = max(ranks, default=None)
+    maps = (node for node in graph.nodes if node.op != "placeholder" and is_map(node) and example(node).dim() == rank)
+    copies = sum(calls.name_of(node) in _GIVE_NCHW or node in escapes for node in maps)
+    return rank if ranks.count(rank) > 2 * copies else None
 
 
-def suits_channels_last(graph: fx.Graph, roots: dict[fx.Node, fx.Node]) -> bool:
-    return _converts_for_convolutions(graph, _escapes(graph, roots))
+def rank_for_channels_last(graph: fx.Graph, roots: dict[fx.Node, fx.Node]) -> int | None:
+    return _rank_to_convert(graph, _escapes(graph, roots))
 
 
 def _call_before(node: fx.Node, function: Any, source: fx.Node, *arguments: Any) -> fx.Node:
@@ -76,7 +77,7 @@ def _guard_gradient(node: fx.Node, source: fx.Node, result: Any) -> fx.Node:
     order = order_of(result) if result.dim() == tensor.dim() else tuple(range(tensor.dim()))
     same_anyway = sum(hint(size) > 1 for size in tensor.shape[1:]) < 2 and order_of(tensor) == order
     is_weight = source.op == "placeholder" and node.target is _markers.convolution and source is node.args[1]
-    if ("readers" in node.meta and order == _CHANNELS_LAST) or (same_anyway and is_weight):
+    if ("readers" in node.meta and order == channels_last_order(len(order))) or (same_anyway and is_weight):
         return source
     return _call_before(node, with_gradient_order, source, order)
 
@@ -85,7 +86,7 @@ def arrange(graph: fx.Graph, channels_last: bool, foreign: bool) -> None:
     """Under another compiler, gradients' strides are that compiler's affair."""
     roots = aliasing.roots(graph)
     escapes = _escapes(graph, roots)
-    converts = channels_last and _converts_for_convolutions(graph, escapes)
+    converted = _rank_to_convert(graph, escapes) if channels_last else None
     loose: set[fx.Node] = set()
     for node in [node for node in graph.nodes if calls.is_blind(node)]:
         result, sources = example(node), node.all_input_nodes
@@ -95,7 +96,8 @@ def arrange(graph: fx.Graph, channels_last: bool, foreign: bool) -> None:
                 for source in exact:
                     _guard_gradient(node, source, result)
             continue
-        has_other_layout = is_map(node) and order_of(result) != _CHANNELS_LAST
+        has_other_layout = is_map(node) and order_of(result) != channels_last_order(result.dim())
+        converts = result.dim() == converted != 3  # PyTorch's conv1d takes only the default layout
         is_seed = converts and node.target is _markers.convolution and has_other_layout and node not in escapes
         is_ours = ("readers" in node.meta and has_other_layout) or node.meta.get("own_layout")
         is_loose = is_seed or is_ours or len(exact) < len(sources)

@@ -26,6 +26,7 @@ class Observer:
     graphs: int = 0  # that Dynamo captured
     breaks: dict[nn.Module, list[str]] = field(default_factory=dict)
     as_written: dict[nn.Module, str] = field(default_factory=dict)
+    entered: int = 0  # the module whose capture began last. A call in its own code names no module
     copies: list[str] = field(default_factory=list)
     # Its own, by entry: a model's usual captures may have been made for modules that it has since replaced.
     captures: dict[Any, Any] = field(default_factory=dict)

@@ -11,8 +11,9 @@ from torch import Tensor, fx
 from convweld.fusion import calls
 from convweld.fusion.dynamo import example
 from convweld.fusion.primitives import Primitive
+from convweld.fusion.readings import is_map, is_one_pixel
 from convweld.graph import rewrites
-from convweld.graph.nodes import PRIMITIVES, Graph
+from convweld.graph.nodes import NORMS, PRIMITIVES, Graph
 from convweld.nn import _markers
 from convweld.ops.norm.problem import NormSettings
 from convweld.runtime.torch_compat import tree_leaves
@@ -39,7 +40,7 @@ def _effects(node: fx.Node, roots: Mapping[fx.Node, fx.Node]) -> _Effects:
         return {getattr(example(root), "dtype", None)} if root.op == "placeholder" else set()
 
     reads = {each for source in node.all_input_nodes for each in (roots[source], *shared(roots[source]))}
-    if node.target is _markers.batch_norm:
+    if node.target is _markers.norm:
         arguments: Any = node.args
         settings, running = NormSettings(*arguments[4]), arguments[1][2:]
         writes: set[Hashable] = {roots[each] for each in running if each is not None and settings.batch_statistics}
@@ -96,21 +97,20 @@ def _gather(order: _Order, candidates: Collection[fx.Node]) -> list[list[fx.Node
     return sorted(regions.values(), key=lambda region: order.place[region[-1]])
 
 
-def _is_one_pixel(node: fx.Node) -> bool:
-    return all(type(side) is int and side == 1 for side in example(node).shape[2:])
-
-
-def _left_out(graph: Graph, nodes: Mapping[str, fx.Node], needs_norm: bool) -> Iterator[str]:
+def _left_out(graph: Graph, nodes: Mapping[str, fx.Node], normless_rank: int | None) -> Iterator[str]:
     """The primitives that no rewrite takes in, and those that stock PyTorch runs at less cost."""
-    if needs_norm and not any(node.op == "norm" for node in graph.nodes):
+    suits = is_map(last := nodes[graph.output]) and example(last).dim() == normless_rank
+    if not suits and not any(node.op in NORMS for node in graph.nodes):
         yield from graph.producers
         return
     for node in rewrites.fuse(graph).nodes:
         if node.op in PRIMITIVES:
             yield node.output
-        elif node.op == "convolution" and _is_one_pixel(nodes[node.parts[0].output]):
+        elif node.op == "convolution" and is_one_pixel(example(nodes[node.parts[0].output]).shape[2:]):
             yield node.parts[0].output
     for node in graph.nodes:
+        if node.inputs.get("weight") in graph.producers:  # kernels take a weight from outside, in its own layout
+            yield node.output
         # A slice of a map from outside is free as a view. A last concatenation would convert such a map for nothing.
         is_free = node.op == "slice" or (node.op == "cat" and node.output == graph.output)
         if is_free and not graph.producers.keys() >= set(node.inputs.values()):
@@ -118,13 +118,17 @@ def _left_out(graph: Graph, nodes: Mapping[str, fx.Node], needs_norm: bool) -> I
 
 
 def partition(
-    graph: fx.Graph, roots: Mapping[fx.Node, fx.Node], primitives: Mapping[fx.Node, Primitive], *, needs_norm: bool
+    graph: fx.Graph,
+    roots: Mapping[fx.Node, fx.Node],
+    primitives: Mapping[fx.Node, Primitive],
+    normless_rank: int | None,
 ) -> list[Graph]:
-    """Some primitives are left to stock PyTorch, and the rest are then divided again."""
+    """Some primitives are left to stock PyTorch, and the rest are then divided again. A region needs a norm, unless its
+    maps have `normless_rank`."""
     order, candidates, nodes = _Order(graph, roots), dict(primitives), {node.name: node for node in primitives}
     while True:
         graphs = [Graph(tuple(candidates[node].node for node in region)) for region in _gather(order, candidates)]
-        left = {value for each in graphs for value in _left_out(each, nodes, needs_norm)}
+        left = {value for each in graphs for value in _left_out(each, nodes, normless_rank)}
         if not left:
             return graphs
         candidates = {node: primitive for node, primitive in candidates.items() if node.name not in left}

@@ -8,12 +8,13 @@ from torch import Tensor, fx
 from convweld.fusion import calls, channels, windows
 from convweld.fusion.aliasing import is_private
 from convweld.fusion.dynamo import example
-from convweld.fusion.readings import Reading, fixed, is_map
-from convweld.graph.nodes import SCALAR_ROLES, Add, Node, Scale
+from convweld.fusion.readings import Reading, fixed, is_map, is_one_pixel, is_plane
+from convweld.graph.nodes import SCALAR_ROLES, Add, Multiply, Node, Scale
 from convweld.nn import _markers
 from convweld.ops.common.tensors import is_traced
 from convweld.ops.conv.problem import Window
 from convweld.ops.elementwise.activations import Activation
+from convweld.ops.layer_norm.problem import LayerNorm
 from convweld.ops.norm.problem import NormSettings
 from convweld.runtime.torch_compat import hint
 
@@ -38,13 +39,22 @@ _ACTIVATIONS: dict[str, dict[str, Any]] = {
 
 def _conv(node: fx.Node) -> Reading | None:
     x, weight, bias, window, _ = node.args
-    return Reading("conv", Window(*fixed(window)), {"x": x, "weight": weight, "bias": bias}) if is_map(weight) else None
+    settings, filters = Window(*fixed(window)), example(weight)
+    if not is_traced(filters) or weight.meta.get("opaque") or filters.dim() not in (2, example(x).dim()):  # type: ignore[union-attr]
+        return None
+    stands_alone = settings.groups > 1 and filters.shape[1] == 1 and filters.dim() != 4  # a depthwise line or volume
+    return None if stands_alone else Reading("conv", settings, {"x": x, "weight": weight, "bias": bias})
 
 
 def _norm(node: fx.Node) -> Reading | None:
     x, tensors, momentum, eps, settings, _ = node.args
     operands = {"x": x, **dict(zip(_markers.NORM_ROLES, tensors, strict=True)), "momentum": momentum, "eps": eps}  # type: ignore[arg-type]
     return Reading("norm", NormSettings(*fixed(settings)), operands)
+
+
+def _layer_norm(node: fx.Node) -> Reading | None:
+    x, weight, bias, eps, widens = node.args
+    return Reading("layer_norm", LayerNorm(bool(widens)), {"x": x, "weight": weight, "bias": bias, "eps": eps})
 
 
 def _activation(node: fx.Node) -> Reading | None:
@@ -63,6 +73,11 @@ def _activation(node: fx.Node) -> Reading | None:
     return Reading("activation", Activation(name, slope), {"x": node.args[0]}, in_place)
 
 
+def is_activation(node: fx.Node) -> bool:
+    """One with no slopes to learn."""
+    return (calls.name_of(node) or "").removesuffix("_") in _ACTIVATIONS and _activation(node) is not None
+
+
 def _prelu(node: fx.Node) -> Reading | None:
     """Under autocast it may narrow its input, which no other activation does. It then stays with PyTorch."""
     weight = (calls.bound(node, {"weight": None}) or {}).get("weight")
@@ -75,19 +90,42 @@ def _prelu(node: fx.Node) -> Reading | None:
 
 def _takes_two_maps(node: fx.Node) -> bool:
     both = len(node.args) == 2 and not node.kwargs and all(map(is_map, node.args))
-    return both and example(node.args[0]).device == example(node.args[1]).device
+    return both and len({(example(each).device, example(each).dim()) for each in node.args}) == 1
+
+
+def _is_by_channel(z: Any, x: Any) -> bool:
+    """Whether z has one number for each channel of each of x's samples."""
+    (*rows, sides), (*x_rows, x_sides) = ((*example(each).shape[:2], example(each).shape[2:]) for each in (z, x))
+    return is_one_pixel(sides) and not is_one_pixel(x_sides) and list(map(hint, rows)) == list(map(hint, x_rows))
+
+
+def _operands(node: fx.Node, in_place: bool) -> tuple[dict[str, Any], bool]:
+    """By role, with the map first; and whether the other goes by channel."""
+    x, z = node.args[::-1] if not in_place and _is_by_channel(*node.args) else node.args
+    return {"x": x, "z": z}, _is_by_channel(z, x)
 
 
 def _add(node: fx.Node) -> Reading | None:
     if not _takes_two_maps(node):
         return None
     in_place, shapes = calls.name_of(node) != "add", {tuple(map(hint, example(each).shape)) for each in node.args}
-    return Reading("add", Add(in_place, len(shapes) > 1), {"x": node.args[0], "z": node.args[1]}, in_place)
+    operands, by_channel = _operands(node, in_place)
+    return Reading("add", Add(in_place, len(shapes) > 1, by_channel), operands, in_place)
+
+
+def _times(node: fx.Node) -> Reading | None:
+    """A product with a constant, or a division by one."""
+    name = calls.name_of(node) or ""
+    constant: Any = node.args[-1]
+    if len(node.args) != 2 or node.kwargs or type(constant) not in (int, float) or not 1e-30 < abs(constant) < 1e30:
+        return None
+    act = Activation("times", float(constant) if "mul" in name else 1 / constant)
+    return Reading("activation", act, {"x": node.args[0]}, name.endswith("_") or name.startswith("i"))
 
 
 def _product(node: fx.Node) -> Reading | None:
     if not _takes_two_maps(node):
-        return None
+        return _times(node)
     in_place = calls.name_of(node) == "mul_"
     if node.all_input_nodes[-1].meta.get("drops_channels"):
         return Reading("scale", Scale(by_channel=True), {"x": node.args[0], "scale": node.args[1]}, in_place)
@@ -98,12 +136,13 @@ def _product(node: fx.Node) -> Reading | None:
         one_a_sample = all(type(size) is int and size == 1 for size in factors.shape[1:])
         if one_a_sample and not factors.requires_grad and factors.dtype == example(x).dtype:
             return Reading("scale", Scale(), {"x": x, "scale": scale})
-    return Reading("multiply", None, {"x": node.args[0], "z": node.args[1]})
+    operands, by_channel = _operands(node, in_place)
+    return Reading("multiply", Multiply(by_channel), operands)
 
 
 def takes_mean(node: fx.Node) -> bool:
     """Whether it gives a map's mean over pixels, as [samples, channels, 1, 1]."""
-    if not (node.args and is_map(node.args[0])):
+    if not (node.args and is_plane(node.args[0])):
         return False
     if calls.name_of(node) == "adaptive_avg_pool2d":
         return (calls.bound(node, {"output_size": 0}) or {}).get("output_size") in (1, (1, 1), [1, 1])
@@ -120,13 +159,16 @@ def _mean(node: fx.Node) -> Reading | None:
 # By a marker, or by a stock call's name.
 _READERS: dict[Any, Callable[[fx.Node], Reading | None]] = {
     _markers.convolution: _conv,
-    _markers.batch_norm: _norm,
+    _markers.norm: _norm,
+    _markers.layer_norm: _layer_norm,
     _markers.shift: lambda node: Reading("shift", None, {"x": node.args[0], "bias": node.args[1]}),
     **{name + suffix: _activation for name in _ACTIVATIONS for suffix in ("", "_")},
     "prelu": _prelu,
     **dict.fromkeys(("add", "add_", "iadd"), _add),
     **dict.fromkeys(("mul", "mul_"), _product),
+    **dict.fromkeys(("imul", "truediv", "itruediv", "div", "div_"), _times),
     **windows.READERS,
+    **dict.fromkeys(("adaptive_avg_pool1d", "adaptive_avg_pool3d"), windows.adaptive_pool),
     **dict.fromkeys(("mean", "adaptive_avg_pool2d"), _mean),
 }
 

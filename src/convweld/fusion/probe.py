@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from convweld.fusion.install import install
 from convweld.fusion.observer import Observer, Ran, scope
-from convweld.fusion.recognize import has_own_kernel
+from convweld.fusion.recognize import has_own_kernel, is_convolution
 from convweld.nn._layers import is_watched
 from convweld.runtime.context import Context, entered
 from convweld.runtime.torch_compat import (
@@ -84,15 +84,16 @@ def twin_of(module: nn.Module, twins: dict[nn.Module, nn.Module]) -> nn.Module:
 
 def _guesses(module: Any) -> Iterator[tuple[Tensor, ...]]:
     """Maps with as many channels as the first layer takes, one for each argument that the forward needs."""
-    layers = (each for each in module.modules() if isinstance(each, nn.Conv2d) or hasattr(each, "running_var"))
+    layers = (each for each in module.modules() if is_convolution(each) or hasattr(each, "running_var"))
     if (first := next(layers, None)) is None:
         return
     channels = getattr(first, "in_channels", None) or getattr(first, "num_features", None) or len(first.running_var)
     dtype = next((tensor.dtype for tensor in module.parameters() if tensor.is_floating_point()), torch.float32)
     parameters = inspect.signature(module.forward).parameters.values()
     needed = max(1, sum(each.default is each.empty and each.kind <= each.POSITIONAL_OR_KEYWORD for each in parameters))
+    axes = len(first.kernel_size) if is_convolution(first) else 2
     for side in _SIDES:
-        x = torch.empty(2, channels, side, side, dtype=dtype, device="meta")
+        x = torch.empty(2, channels, *[side] * axes, dtype=dtype, device="meta")
         yield (x,) * needed
         if getattr(module, "has_shortcut", False):
             yield x, x.new_empty(2, module.shortcut_conv.in_channels, side, side)

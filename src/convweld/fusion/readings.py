@@ -25,5 +25,20 @@ def fixed(setting: Any) -> Any:
 
 
 def is_map(node: Any) -> bool:
+    """Of one, two or three dimensions."""
     value = example(node) if isinstance(node, fx.Node) and not node.meta.get("opaque") else None
-    return is_traced(value) and value.dim() == 4 and value.is_floating_point() and value.layout is torch.strided  # type: ignore[union-attr]
+    return is_traced(value) and 3 <= value.dim() <= 5 and value.is_floating_point() and value.layout is torch.strided  # type: ignore[union-attr]
+
+
+def is_plane(node: Any) -> bool:
+    return is_map(node) and example(node).dim() == 4
+
+
+def is_vector(node: Any, x: Any) -> bool:
+    """Whether it has one float for each channel of that map."""
+    value, of = example(node), example(x)
+    return is_traced(value) and value.is_floating_point() and value.shape == of.shape[1:2] and value.device == of.device
+
+
+def is_one_pixel(sides: Any) -> bool:
+    return all(type(side) is int and side == 1 for side in sides)

@@ -8,10 +8,10 @@ from torch import nn
 from convweld.runtime.torch_compat import ConvBase
 
 _BY_TYPE: dict[type, str] = {
-    nn.Conv2d: "conv",
-    nn.Conv1d: "conv1d",
-    nn.BatchNorm2d: "norm",
-    nn.SyncBatchNorm: "norm",
+    **dict.fromkeys((nn.Conv1d, nn.Conv2d, nn.Conv3d), "conv"),
+    **dict.fromkeys((nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm), "norm"),
+    # Their own forwards are captured, and lowering finds the functions that those call.
+    **dict.fromkeys((nn.GroupNorm, nn.InstanceNorm1d, nn.InstanceNorm2d, nn.InstanceNorm3d), "norm_by_sample"),
     nn.Softmax: "softmax",
     nn.LogSoftmax: "softmax",
     nn.Softmax2d: "softmax",

@@ -1,6 +1,7 @@
 """Small changes to a captured graph that let more of it fuse."""
 
 import operator
+from typing import Any
 
 import torch
 from torch import fx
@@ -10,13 +11,10 @@ from convweld.fusion.dynamo import example
 from convweld.fusion.readings import is_map
 from convweld.nn import _markers
 from convweld.nn._layers import per_axis
+from convweld.runtime.torch_compat import tree_leaves
 
+_AXES: dict[Any, int] = {torch.conv1d: 1, torch.conv2d: 2, torch.conv3d: 3}
 _CONV = {"weight": None, "bias": None, "stride": 1, "padding": 0, "dilation": 1, "groups": 1}
-_NORM = dict.fromkeys(("running_mean", "running_var", "weight", "bias")) | {
-    "training": False,
-    "momentum": 0.1,
-    "eps": 1e-5,
-}
 
 
 def _replace(node: fx.Node, new: fx.Node) -> None:
@@ -54,37 +52,29 @@ def stop_reading_maps(graph: fx.Graph) -> None:
                 _replace(node, sizes)
 
 
-def _counter_before(norm: fx.Node) -> fx.Node | None:
-    """The `num_batches_tracked.add_(1)` with which a norm's forward begins."""
-    node = norm.prev
-    while node.op == "placeholder":
-        node = node.prev
-    counts = calls.name_of(node) == "add_" and node.args[1:] == (1,) and not node.users and not node.kwargs
-    return node if counts and (example(node).dtype, example(node).dim()) == (torch.int64, 0) else None
-
-
-def mark_stock_layers(graph: fx.Graph) -> None:
-    """For a model that `fuse` has not seen: PyTorch's own functions become markers."""
+def remove_unit_factors(graph: fx.Graph) -> None:
+    """A block whose output may be divided by a setting usually divides it by one."""
     for node in list(graph.nodes):
-        if not (node.op == "call_function" and node.args and is_map(node.args[0])):
-            continue
-        if node.target is torch.conv2d and (given := calls.bound(node, _CONV)):
+        if calls.name_of(node) in ("mul", "truediv", "div") and node.args[1:] == (1,) and not node.kwargs:
+            # These make a tensor that their own backward does not read, so it may take the quotient's place.
+            x = node.all_input_nodes[0]
+            if is_map(x) and len(x.users) == 1 and (calls.name_of(x) == "add" or x.target is _markers.convolution):
+                x.meta["example_value"] = example(node)
+                _replace(node, x)
+
+
+def mark_stock_convolutions(graph: fx.Graph) -> None:
+    """PyTorch's own functions become markers, whichever subclass or code called them."""
+    for node in graph.nodes:
+        axes = _AXES.get(node.target, 0) if node.op == "call_function" else 0
+        if axes and (given := calls.bound(node, _CONV)) and is_map(node) and example(node).dim() == axes + 2:
             settings = [given[name] for name in ("stride", "padding", "dilation")]
-            if not any(isinstance(setting, fx.Node) for setting in settings):
-                window = (*map(per_axis, settings), given["groups"])
+            is_fixed = not any(isinstance(each, fx.Node) for each in tree_leaves((settings, given["groups"])))
+            if (
+                is_fixed
+                and is_map(given["weight"])
+                and all(type(size) is int for size in example(given["weight"]).shape)
+            ):
+                window = (*(per_axis(setting, axes) for setting in settings), given["groups"])
                 node.target, node.kwargs = _markers.convolution, {}
                 node.args = (node.args[0], given["weight"], given["bias"], window, True)
-        elif node.target is torch.nn.functional.batch_norm and (given := calls.bound(node, _NORM)):
-            counting = _counter_before(node) if given["training"] is True else None
-            tensors = (*(given[role] for role in _markers.NORM_ROLES[:4]), counting.args[0] if counting else None)
-            node.target, node.kwargs = _markers.batch_norm, {}
-            node.args = (
-                node.args[0],
-                tensors,
-                given["momentum"],
-                given["eps"],
-                (given["training"], False, False, None),
-                True,
-            )
-            if counting:
-                graph.erase_node(counting)

@@ -41,7 +41,8 @@ class Site:
             if scope.observer is None:
                 return self.region(inputs, [*map(float, scalars)])
             prepared = self.region.prepared(inputs)
-            ran = Ran(self.region.graph, self.modules, [], prepared.declined if isinstance(prepared, Prepared) else {})
+            modules = {value: module or scope.observer.entered for value, module in self.modules.items()}
+            ran = Ran(self.region.graph, modules, [], prepared.declined if isinstance(prepared, Prepared) else {})
             return scope.observer.run(ran, self.region, inputs, [*map(float, scalars)])
 
         return fused

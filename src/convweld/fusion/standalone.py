@@ -8,6 +8,7 @@ from torch import Tensor, fx
 
 from convweld.fusion import calls
 from convweld.fusion.dynamo import example, module_of
+from convweld.fusion.layers import DEPTHWISE
 from convweld.fusion.observer import observed
 from convweld.fusion.primitives import takes_mean
 from convweld.fusion.readings import fixed
@@ -16,7 +17,7 @@ from convweld.nn import _markers
 from convweld.ops.common.library import might_overrun
 from convweld.ops.common.tensors import is_traced
 from convweld.ops.conv.problem import Window
-from convweld.ops.depthwise.api import depthwise_conv1d, depthwise_conv2d, in_compiled_graph
+from convweld.ops.depthwise.api import in_compiled_graph
 from convweld.ops.softmax.api import log_softmax, softmax
 from convweld.ops.squeeze_excite.standalone.api import Squeezed, excite, squeeze
 
@@ -38,16 +39,16 @@ def _convolution(node: fx.Node, foreign: bool) -> None:
     x, weight, bias, given, _ = node.args
     window, filters = Window(*fixed(given)), example(weight)
     is_plain = all(each is None or is_traced(example(each)) for each in (x, weight, bias))
-    if window.groups > 1 and filters.shape[1] == 1 and is_plain:
-        function = depthwise_conv2d if filters.dim() == 4 else depthwise_conv1d
+    if window.groups > 1 and filters.shape[1] == 1 and is_plain and filters.dim() - 2 in DEPTHWISE:
+        function = DEPTHWISE[filters.dim() - 2]
         node.target, node.args = (
             in_compiled_graph if foreign else _alone(node, function),
             (x, weight, bias, *window[:3]),
         )
-    elif window.padding == "same" or might_overrun(filters):
+    elif window.padding == "same" or might_overrun(filters) or filters.dim() == 2:
         node.target, node.args = _by_reference, (x, weight, bias, tuple(window))
     else:
-        node.target, node.args = torch.conv2d if filters.dim() == 4 else torch.conv1d, (x, weight, bias, *window)
+        node.target, node.args = getattr(torch, f"conv{filters.dim() - 2}d"), (x, weight, bias, *window)
 
 
 def replace_markers(graph: fx.Graph, foreign: bool) -> None:

@@ -11,9 +11,9 @@ from convweld.ops.common.tensors import is_traced
 
 def split_biases(graph: fx.Graph) -> None:
     for node in list(graph.nodes):
-        if calls.name_of(node) == "conv_transpose2d" and len(node.args) > 2 and is_map(node):
+        if calls.name_of(node) in calls.TRANSPOSED and len(node.args) > 2 and is_map(node):
             x, weight, bias, *window = node.args
-            if is_traced(example(bias)):
+            if is_traced(example(bias)) and example(weight).dim() == example(node).dim():
                 with graph.inserting_before(node):
                     product = graph.call_function(node.target, (x, weight, None, *window), node.kwargs)
                 product.meta |= {**node.meta, "example_value": example(node).clone()}

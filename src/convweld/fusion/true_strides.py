@@ -23,6 +23,8 @@ from convweld.runtime.torch_compat import hint, tree_leaves, tree_map_only, with
 
 # Calls that are known to change nothing else, and to take ones. An index of ones could be out of range.
 _SAFE = (calls.BLIND | {"dropout"}) - {"getitem"}
+# What these make of a channels-last map depends on the device or on its channels, as for any call in 1-D or 3-D.
+_OWN_RULES = ("interpolate", "group_norm", "instance_norm")
 
 
 def _hints(sizes: Sequence[Any]) -> tuple[int, ...]:
@@ -34,7 +36,7 @@ def _is_unusual(tensor: Tensor, name: str | None) -> bool:
         return False
     shape, order = _hints(tensor.shape), order_of(tensor)
     if order == channels_last_order(len(shape)):
-        return 1 in shape[1:] or name == "interpolate"  # whose fake gives NCHW for few channels on a GPU
+        return 1 in shape[1:] or len(shape) != 4 or name in _OWN_RULES
     return order != tuple(range(len(shape)))
 
 
@@ -51,9 +53,9 @@ def _is_in_doubt(node: fx.Node, arguments: Any, result: Any) -> bool:
         return False  # a size that depends on values
     if storages_of(result) & storages_of(arguments) or 0 in _hints(result.shape):
         return False  # views, and calls in place, have no choice
-    if node.target is _markers.batch_norm and NormSettings(*arguments[0][4]).group is not None:
+    if node.target is _markers.norm and NormSettings(*arguments[0][4]).group is not None:
         return False  # the other ranks would have to take part
-    is_convolution = node.target is _markers.convolution or name in ("conv2d", "conv_transpose2d")
+    is_convolution = node.target is _markers.convolution or name in calls.CONVOLUTIONS
     return any(_is_unusual(tensor, name) for tensor in tensors[1 : 2 if is_convolution else None])
 
 

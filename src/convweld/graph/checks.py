@@ -24,7 +24,7 @@ _NORM_VECTORS = ("weight", "bias", "running_mean", "running_var")
 def conv_output(name: str, window: Window, given: Forms, autocast: torch.dtype | None) -> Form:
     """`name` is what an error calls the input."""
     x, weight, bias = given["x"], given["weight"], given.get("bias")
-    if len(weight.shape) != len(x.shape) or x.shape[1] != weight.shape[1] * window.groups:
+    if len(weight.shape) not in (2, len(x.shape)) or x.shape[1] != weight.shape[1] * window.groups:
         expected = f"{weight.shape[1] * window.groups} channels for a weight of shape {weight.shape}"
         raise InputError(f"{name}: expected {expected}, got shape {x.shape}")
     dtype = compute_dtype(weight.dtype, autocast)
@@ -33,6 +33,8 @@ def conv_output(name: str, window: Window, given: Forms, autocast: torch.dtype |
     if bias and (bias.shape != weight.shape[:1] or compute_dtype(bias.dtype, autocast) != dtype):
         got = f"{bias.shape} in {bias.dtype}"
         raise InputError(f"convolution bias: expected shape ({weight.shape[0]},) in {weight.dtype}, got {got}")
+    if len(weight.shape) == 2:
+        return map_form((x.shape[0], weight.shape[0], *x.shape[2:]), dtype)
     padding = window.sides(x.shape[2:], weight.shape[2:])
     if min(*window.stride, *window.dilation) < 1 or (window.padding != "same" and min(map(min, padding)) < 0):
         raise InputError(f"convolution: expected a positive stride and dilation and no negative padding, got {window}")
@@ -44,6 +46,8 @@ def conv_output(name: str, window: Window, given: Forms, autocast: torch.dtype |
 
 def norm_dtype(name: str, settings: NormSettings, given: Forms, ranks: int) -> torch.dtype:
     x = given["x"]
+    if settings.spans in ("group", "instance"):  # these are read only from calls that PyTorch has checked
+        return torch.float32 if settings.widens and not settings.narrows_again else x.dtype
     if not x.dtype.is_floating_point:
         raise InputError(f"{name}: expected a floating-point dtype, got {x.dtype}")
     for role, vector in ((role, given[role]) for role in _NORM_VECTORS if role in given):
@@ -55,7 +59,9 @@ def norm_dtype(name: str, settings: NormSettings, given: Forms, ranks: int) -> t
             raise InputError(f"{name}: expected dtype {vector.dtype}, as the norm's {role} has, got {x.dtype}")
     if settings.batch_statistics and ranks == 1 and x.shape[0] * math.prod(x.shape[2:]) == 1:
         raise InputError(f"{name}: Expected more than 1 value per channel when training, got input size {x.shape}")
-    if not settings.batch_statistics and not ("running_mean" in given and "running_var" in given):
+    if not (settings.batch_statistics or settings.spans == "scale") and not (
+        "running_mean" in given and "running_var" in given
+    ):
         raise InputError("norm: expected both running_mean and running_var in evaluation mode")
     return torch.promote_types(x.dtype, given["weight"].dtype) if settings.promotes else x.dtype
 
@@ -64,7 +70,8 @@ def eps(graph: Graph, scalars: Sequence[float]) -> None:
     """Whether an eps of zero is refused depends on PyTorch's release, so PyTorch is asked."""
     given = dict(zip(graph.scalars, scalars, strict=True))
     for node in graph.nodes:
-        if node.op == "norm" and not node.settings.promotes and (value := given[node.inputs["eps"]]) <= 0:
+        is_batch_norm = node.op == "norm" and node.settings.spans == "batch" and not node.settings.promotes
+        if is_batch_norm and (value := given[node.inputs["eps"]]) <= 0:
             x = torch.ones(2, 1, device="cpu")
             try:
                 F.batch_norm(x, x[0].clone(), x[1].clone(), training=node.settings.batch_statistics, eps=value)
@@ -74,6 +81,10 @@ def eps(graph: Graph, scalars: Sequence[float]) -> None:
 
 def _norm(name: str, node: Node, given: Forms, problem: GraphProblem) -> Form:
     return map_form(given["x"].shape, norm_dtype(name, node.settings, given, problem.ranks(node.settings.group)))
+
+
+def _layer_norm(name: str, node: Node, given: Forms, problem: GraphProblem) -> Form:
+    return map_form(given["x"].shape, torch.float32 if node.settings.widens else given["x"].dtype)
 
 
 def _like_its_input(name: str, node: Node, given: Forms, problem: GraphProblem) -> Form:
@@ -128,6 +139,7 @@ def _mean(name: str, node: Node, given: Forms, problem: GraphProblem) -> Form:
 _OUTPUTS: dict[str, Callable[[str, Node, Forms, GraphProblem], Form]] = {
     "conv": lambda name, node, given, problem: conv_output(name, node.settings, given, problem.modes.autocast),
     "norm": _norm,
+    "layer_norm": _layer_norm,
     "shift": _like_its_input,
     "activation": _like_its_input,
     "add": _paired,
@@ -163,7 +175,7 @@ def infer(problem: GraphProblem) -> dict[str, Form]:
 
 
 def _refusal(node: Node, given: Forms) -> str | None:
-    if node.op == "add" and given["x"].shape != given["z"].shape:
+    if node.op == "add" and given["x"].shape != given["z"].shape and not node.settings.by_channel:
         return "the add broadcasts"
     if node.op == "cat" and any(form.shape[1] == 0 for form in given.values()):
         return "a part has no channels"

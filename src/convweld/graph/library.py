@@ -15,6 +15,7 @@ from convweld.graph.nodes import Graph
 from convweld.graph.precompile import start_compiling
 from convweld.graph.prepared import Prepared, prepare
 from convweld.graph.problem import Facts, GraphProblem, Modes, facts
+from convweld.graph.strides import channels_last_order, restride
 from convweld.ops.common.tensors import is_plain, is_traced
 from convweld.ops.layout.api import conform
 from convweld.runtime import plans
@@ -144,6 +145,7 @@ def call(
     # The compiler can fuse these copies with what comes before them.
     copied = {graph.inputs[index] for index in prepared.exposed} - steady
     for value in graph.batched:
-        tensor = given[value].to(found.schedule.forms[value].dtype).contiguous(memory_format=torch.channels_last)
+        tensor = given[value].to(found.schedule.forms[value].dtype)
+        tensor = restride(tensor, channels_last_order(tensor.dim()))
         given[value] = tensor.clone() if value in copied and tensor is given[value] else tensor
     return _Fused.apply((digest, sizes, found.schedule, [float(scalar) for scalar in scalars]), *given.values())

@@ -2,8 +2,9 @@
 
 A graph starts out in primitives, whose roles and settings are:
 
-    conv            x, weight, bias                                                       Window
+    conv            x, weight, bias   (a weight with no taps is a linear layer's)         Window
     norm            x, weight, bias, running_mean, running_var, counter, momentum, eps    NormSettings
+    layer_norm      x, weight, bias, eps              (over the channels)                 LayerNorm
     shift           x, bias           (of a convolution outside the graph)
     activation      x, slopes                                                             Activation
     add             x, z                                                                  Add
@@ -14,7 +15,7 @@ A graph starts out in primitives, whose roles and settings are:
     cat             x, x1, x2, …      (along the channels)
     slice           x                                                                     Channels
     mean            x                 (over all of a map's pixels)
-    multiply        x, z
+    multiply        x, z                                                                  Multiply
 """
 
 from collections.abc import Iterable, Mapping
@@ -24,8 +25,9 @@ from typing import Any, NamedTuple
 
 PRIMITIVES = (
     "conv", "norm", "activation", "add", "scale", "max_pool", "avg_pool", "interpolate", "cat", "slice", "mean",
-    "multiply", "shift",
+    "multiply", "shift", "layer_norm",
 )  # fmt: skip
+NORMS = ("norm", "layer_norm")
 CONVOLUTIONS = ("product", "gram", "normalized_product", "convolution")  # the fused nodes that take x in their dtype
 SCALAR_ROLES = ("momentum", "eps")  # floats that are read at each call
 RUNNING_ROLES = ("running_mean", "running_var", "counter")
@@ -40,6 +42,11 @@ def part_roles(parts: Iterable[Any]) -> dict[str, Any]:
 class Add(NamedTuple):
     keeps_dtype: bool = False  # of x, as `x += z` does
     broadcasts: bool = False
+    by_channel: bool = False  # z has one number for each channel of a sample
+
+
+class Multiply(NamedTuple):
+    by_channel: bool = False
 
 
 class Scale(NamedTuple):

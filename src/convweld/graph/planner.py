@@ -8,9 +8,10 @@ from convweld.graph.homes import Part, homes
 from convweld.graph.nodes import CONVOLUTIONS, Graph, Node
 from convweld.graph.problem import GraphProblem, Known
 from convweld.graph.rewrites.precision import dtype_wanted
-from convweld.graph.tasks import OPS, conv, squeeze_excite, windows
+from convweld.graph.tasks import OPS, conv, layer_norm, squeeze_excite, windows
 from convweld.graph.tasks.builder import Backward, Builder, Forward, Gradient
 from convweld.ops.common import rows
+from convweld.ops.layer_norm.passes import OP as LAYER_NORM
 from convweld.ops.norm.passes import OP as NORM
 from convweld.ops.squeeze_excite.passes import OP as GATE
 from convweld.runtime.device import describe, triton_refusals
@@ -42,6 +43,9 @@ def _why_not_ours(node: Node, known: Known) -> str | None:
         return registry.why_not_triton(GATE, "forward", node.settings, known.requested_backend)
     if node.op in ("statistics", "normalize"):
         return registry.why_not_triton(NORM, "forward", node.settings, known.requested_backend)
+    if node.op == "normalize_rows":
+        rows_problem = layer_norm.problem_of(node, known.device, known.forms)
+        return registry.why_not_triton(LAYER_NORM, "forward", rows_problem, known.requested_backend)
     if node.op in ("resample", "maxima"):
         problem = windows.problem_of(node, known.device, known.forms, node.inputs["x"], None, node.output)
         return registry.why_not_triton(windows.op_of(node), "forward", problem, known.requested_backend)
@@ -64,7 +68,7 @@ def _forms(graph: Graph, known: Known) -> dict[str, Form]:
         elif node.op == "statistics":
             forms[node.output] = node.settings.statistics
         elif node.op == "convolution":
-            forms[node.output] = map_form(node.settings.output, node.settings.dtype)
+            forms[node.output] = map_form(node.settings.unfolded_output, node.settings.dtype)
         else:
             forms[node.output] = map_form(
                 forms[node.output].shape, dtype_wanted(graph, node.output) or forms[node.output].dtype

@@ -22,7 +22,7 @@ def _maps_that_stock_saves(problem: GraphProblem) -> set[str]:
     def saves(node: Node, role: str, value: str) -> bool:
         if node.op == "conv":
             return problem.modes.autocast in (None, given[value].form.dtype)
-        return role == "scale" or (node.op == "norm" and not node.settings.promotes)
+        return role == "scale" or (node.op == "norm" and node.settings.spans == "batch" and not node.settings.promotes)
 
     return {
         value

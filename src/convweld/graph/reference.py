@@ -11,7 +11,8 @@ from convweld.graph.nodes import RUNNING_ROLES, Add, Graph, Node
 from convweld.ops.common.library import in_float32, might_hang, might_overrun
 from convweld.ops.conv.problem import Window
 from convweld.ops.elementwise.activations import activate
-from convweld.ops.norm.reference import batch_norm
+from convweld.ops.layer_norm.reference import layer_norm
+from convweld.ops.norm.reference import norm
 from convweld.ops.resample.reference import average_pool, interpolate
 from convweld.runtime.context import Call, Context
 
@@ -19,14 +20,18 @@ Watcher = Callable[[Node, Mapping[str, Any], Tensor], None]  # told each node, i
 
 
 def convolve(window: Window, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    axes = weight.dim() - 2
+    if not (axes := weight.dim() - 2):
+        return F.linear(x.movedim(1, -1), weight, bias).movedim(-1, 1)
     sides = window.sides(x.shape[-axes:], weight.shape[2:])
     if window.padding == "same":
         surplus = [amount for before, after in reversed(sides) for amount in (0, after - before)]
         x = F.pad(x, surplus) if any(amount != 0 for amount in surplus) else x
     function, stride = getattr(F, f"conv{axes}d"), window.stride
     if might_overrun(weight) and max(stride) > 1 and not any(map(any, sides)):
-        x, stride = F.avg_pool2d(x, 1, stride), (1, 1)  # unlike a slice, it keeps the layout in backward too
+        # Unlike a slice, the pool keeps the layout in backward too.
+        steps: Any = (..., *(slice(None, None, step) for step in stride))
+        x = F.avg_pool2d(x, 1, stride) if axes == 2 else x[steps]
+        stride = (1,) * axes
     geometry = (stride, [before for before, _ in sides], window.dilation, window.groups)
     if window.groups > 1 and weight.shape[1] == 1 and might_hang(x):
         return in_float32(lambda *operands: function(*operands, *geometry), x, weight, bias)
@@ -43,7 +48,8 @@ def _add(settings: Add, x: Tensor, z: Tensor) -> Tensor:
 
 _FUNCTIONS: dict[str, Callable[..., Tensor]] = {
     "conv": convolve,
-    "norm": batch_norm,
+    "norm": norm,
+    "layer_norm": layer_norm,
     "activation": lambda act, x, slopes=None: activate(x, act, slopes),
     "shift": shift,
     "add": _add,
@@ -56,7 +62,7 @@ _FUNCTIONS: dict[str, Callable[..., Tensor]] = {
     "mean": lambda _, x: x.mean(tuple(range(2, x.dim())), keepdim=True),
     "multiply": lambda _, x, z: torch.mul(x, z),
 }
-_RECORDED = {"norm": "batch_norm", "max_pool": "pool", "avg_pool": "pool", "interpolate": "upsample"}
+_RECORDED = {"layer_norm": "layer_norm", "max_pool": "pool", "avg_pool": "pool", "interpolate": "upsample"}
 
 
 def evaluate(graph: Graph, given: Mapping[str, Any], watch: Watcher | None = None) -> Tensor:
@@ -89,6 +95,8 @@ def recorder(context: Context, reason: str) -> Watcher | None:
     def watch(node: Node, operands: Mapping[str, Any], output: Tensor) -> None:
         if node.op == "conv":
             op = "depthwise" if node.settings.groups > 1 and operands["weight"].shape[1] == 1 else "conv"
+        elif node.op == "norm":
+            op = node.settings.recorded_as
         elif node.op in _RECORDED:
             op = _RECORDED[node.op]
         else:

@@ -3,6 +3,7 @@
 import functools
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from convweld.graph.nodes import Graph, Node
@@ -13,15 +14,17 @@ from convweld.nn._markers import NORM_ROLES
 from convweld.ops.common.tensors import is_channels_last, is_plain
 from convweld.ops.conv.problem import Window
 from convweld.ops.norm.problem import NormSettings
-from convweld.runtime.torch_compat import is_transformed
-
-_NCHW = (0, 1, 2, 3)
+from convweld.runtime.torch_compat import is_transformed, suggest_memory_format
 
 
 @functools.lru_cache(maxsize=256)
 def _region(nodes: tuple[tuple[Any, ...], ...]) -> Region:
     graph = Graph(tuple(Node(op, dict(inputs), output, settings) for op, inputs, output, settings in nodes))
     return Region(graph, steady={"z"})  # a ResNetUnit stands for no stock layer, so it may save its residual as it is
+
+
+def _has_channels_last(x: Tensor) -> bool:
+    return is_channels_last(x) or (x.dim() == 5 and suggest_memory_format(x) is torch.channels_last_3d)
 
 
 class Sketch:
@@ -56,9 +59,10 @@ class Sketch:
     def run(self) -> Tensor:
         """The output, and each map's gradient, have the layout of the map named "x"."""
         region, maps = _region(tuple(self._nodes)), self._maps
-        restrides = is_plain(maps["x"]) and not is_channels_last(maps["x"]) and not is_transformed()
+        x, default = maps["x"], tuple(range(maps["x"].dim()))
+        restrides = is_plain(x) and not _has_channels_last(x) and not is_transformed()
         if restrides:
-            maps = {name: with_gradient_order(tensor, _NCHW) for name, tensor in maps.items()}
+            maps = {name: with_gradient_order(tensor, default) for name, tensor in maps.items()}
         values: dict[str, Any] = self._values | maps
         out = region([values[name] for name in region.graph.inputs], [values[name] for name in region.graph.scalars])
-        return restride(out, _NCHW) if restrides else out
+        return restride(out, default) if restrides else out

@@ -69,4 +69,4 @@ def read_norm(norm: Any) -> Norm:
 
 def marked_norm(norm: Any, x: Tensor, channels_last: bool) -> Tensor:
     tensors, momentum, eps, settings = _read_norm(norm)
-    return _markers.batch_norm(x, tensors, momentum, eps, settings, channels_last)
+    return _markers.norm(x, tensors, momentum, eps, settings, channels_last)

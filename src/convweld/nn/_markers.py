@@ -13,6 +13,8 @@ from torch import Tensor
 from convweld.graph import checks, reference
 from convweld.ops.common.tensors import autocast_dtype, is_traced
 from convweld.ops.conv.problem import Window
+from convweld.ops.layer_norm import reference as layer_norm_reference
+from convweld.ops.layer_norm.problem import LayerNorm
 from convweld.ops.norm import reference as norm_reference
 from convweld.ops.norm.problem import NormSettings
 from convweld.runtime.memory import form_of
@@ -58,21 +60,26 @@ def convolution(x: Tensor, weight: Tensor, bias: Tensor | None, window: tuple[An
 
 
 @torch.compiler.allow_in_graph
-def batch_norm(
+def norm(
     x: Tensor, tensors: tuple[Any, ...], momentum: Any, eps: Any, settings: tuple[Any, ...], channels_last: bool
 ) -> Tensor:
     """`tensors` has one entry for each of NORM_ROLES."""
     _announce(x)
-    given, norm = {"x": x} | dict(zip(NORM_ROLES, tensors, strict=True)), NormSettings(*settings)
+    given, kind = {"x": x} | dict(zip(NORM_ROLES, tensors, strict=True)), NormSettings(*settings)
     forms = {role: form_of(each) for role, each in given.items() if each is not None}
-    dtype = checks.norm_dtype("x", norm, forms, 1 if norm.group is None else 2)
+    dtype = checks.norm_dtype("x", kind, forms, 1 if kind.group is None else 2)
     if not (tracing.is_ours and is_traced(x)):
-        return norm_reference.batch_norm(norm, momentum=float(momentum), eps=float(eps), **given)
+        return norm_reference.norm(kind, momentum=float(momentum), eps=float(eps), **given)
     # Only the result's form counts here. The reference would take long to trace, and would fix the momentum.
-    layout = torch.preserve_format if norm.promotes else suggest_memory_format(x)
+    layout = torch.preserve_format if kind.promotes else suggest_memory_format(x)
     out = torch.empty_like(x, dtype=dtype, memory_format=layout)
     trains = any(each is not None and each.requires_grad for each in given.values())
     return out.requires_grad_().clone() if trains else out
+
+
+def layer_norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, widens: bool) -> Tensor:
+    """Over a map's channels. Lowering makes this one, and not Dynamo."""
+    return layer_norm_reference.layer_norm(LayerNorm(widens), x, eps, weight, bias)
 
 
 def shift(x: Tensor, bias: Tensor) -> Tensor:

@@ -33,8 +33,12 @@ from convweld.runtime.schedule import Task
 def fuse(graph: Graph, needs_gradient: Collection[str] | None = None) -> Graph:
     """Primitives that are left in the result are those that no kernel of ours takes."""
     for rewrite in (
+        layers.embedding,
         layers.convolution_before_norm,
         layers.split_norm,
+        layers.layer_norm,
+        partial(tails.modulation, op="multiply", role="gain"),
+        partial(tails.modulation, op="add", role="shift"),
         tails.activation,
         squeeze_excite.gate,
         tails.pool,

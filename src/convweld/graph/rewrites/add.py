@@ -4,7 +4,7 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 from convweld.graph.nodes import Graph, Node
-from convweld.graph.rewrites.changes import Changes, merged, norms_between, shares_statistics
+from convweld.graph.rewrites.changes import Changes, merged, norms_between, shares_statistics, statistics_of
 from convweld.ops.norm.problem import Tail
 
 
@@ -49,7 +49,7 @@ def _sides(graph: Graph, add: Node) -> list[_Side]:
 def residual(graph: Graph) -> Changes:
     changes: Changes = {}
     for add in graph.nodes:
-        if add.op == "add" and (sides := _sides(graph, add)):
+        if add.op == "add" and not add.settings.by_channel and (sides := _sides(graph, add)):
             # The main path is the one that could least be a shortcut.
             norm, other = max(
                 sides, key=lambda side: (side.norm.settings.scaled, _depth(graph, side.norm), len(side.norm.parts))
@@ -64,7 +64,9 @@ def shortcut(graph: Graph, needs_gradient: Collection[str] | None) -> Changes:
     for main in graph.nodes:
         if main.op != "normalize" or not (other := _plain_layer(graph, main.inputs.get("residual", ""))):
             continue
-        frozen = not graph.producers[other.inputs["statistics"]].settings.batch_statistics
+        if statistics_of(graph, main).settings.by_sample != statistics_of(graph, other).settings.by_sample:
+            continue
+        frozen = not statistics_of(graph, other).settings.batch_statistics
         if frozen and needs_gradient is not None and other.output not in needs_gradient:
             continue
         passed = norms_between(graph, other.output, main.output)

@@ -30,8 +30,12 @@ def merged(norm: Node, *later: Node, **changed: object) -> Changes:
     return {**{node.output: () for node in (norm, *later)}, new.output: (new,)}
 
 
+def statistics_of(graph: Graph, norm: Node) -> Node:
+    return graph.producers[norm.inputs["statistics"]]
+
+
 def shares_statistics(graph: Graph, norm: Node) -> bool:
-    return graph.producers[norm.inputs["statistics"]].settings.group is not None
+    return statistics_of(graph, norm).settings.group is not None
 
 
 def norms_between(graph: Graph, first: str, last: str) -> list[str]:

@@ -21,6 +21,10 @@ def _widens(conv: Node) -> bool:
 
 
 def _declines(problem: GramProblem, known: Known) -> str | None:
+    if problem.norm.settings.by_sample:
+        return "its statistics are each sample's own"
+    if problem.conv.folded:
+        return "the layer is no 2-D convolution"
     if problem.norm.ranks > 1:
         return "its statistics are shared between ranks"
     if known.requested_backend not in (None, "triton"):

@@ -12,7 +12,7 @@ from convweld.ops.conv.problem import is_stem
 from convweld.ops.depthwise import passes as depthwise_passes
 from convweld.ops.elementwise.activations import ZEROING
 from convweld.runtime.registry import registry
-from convweld.runtime.schedule import Shown, Task
+from convweld.runtime.schedule import Task
 
 
 def _masking(writer: Task, masking: Task, known: Known) -> Task | None:
@@ -57,7 +57,7 @@ def hand_over(tasks: Sequence[Task], graph: Graph, known: Known) -> list[Task]:
             changed |= {writer.writes["dx"]: writer for writer in found}
             # It writes the masked gradient itself, and the recording still shows the norm's backward.
             last = found[0]
-            shown = (*last.shown, Shown(task.op, "fold_weight_gradient", task.shown[0].node))
+            shown = (*last.shown, task.shown[0]._replace(kernel="fold_weight_gradient"))
             changed[last.writes["dx"]] = replace(last, writes={**last.writes, "dx": task.writes["masked"]}, shown=shown)
             spared.add(task.writes["masked"])
     return [changed.get(task.writes.get("dx"), task) for task in tasks if task.writes.get("masked") not in spared]

@@ -11,7 +11,7 @@ from convweld.graph.problem import Known
 from convweld.graph.rewrites.changes import Changes
 from convweld.ops.common.sizes import ceil_div, gradient_strides
 from convweld.ops.common.tensors import compute_dtype
-from convweld.ops.conv.problem import ConvProblem, is_stem
+from convweld.ops.conv.problem import ConvProblem, in_a_plane, is_stem
 from convweld.ops.norm.problem import NormProblem, Tail
 from convweld.ops.squeeze_excite.problem import GateProblem
 from convweld.runtime.memory import map_form
@@ -20,15 +20,21 @@ from convweld.runtime.memory import map_form
 def _unfused(known: Known, node: Node) -> ConvProblem:
     x, weight, window = known.forms[node.inputs["x"]], known.forms[node.inputs["weight"]], node.settings
     dtype = known.forms[node.parts[0].output].dtype
-    return ConvProblem(
-        known.device, dtype, x.shape, weight.shape, weight.dtype, gradient_strides(weight.shape, weight.strides),
-        window.stride, window.sides(x.shape[2:], weight.shape[2:]), window.dilation, window.groups,
-        tf32=known.problem.modes.tf32 and dtype == torch.float32 and known.device.has_tf32,
+    ones = (1,) * (len(x.shape) - len(weight.shape))  # the taps of a linear layer, which cuDNN's TF32 does not reach
+    shape, strides = weight.shape + ones, gradient_strides(weight.shape, weight.strides) + ones
+    problem = ConvProblem(
+        known.device, dtype, x.shape, shape, weight.dtype, strides,
+        window.stride, window.sides(x.shape[2:], shape[2:]), window.dilation, window.groups,
+        tf32=known.problem.modes.tf32 and dtype == torch.float32 and known.device.has_tf32 and not ones,
+        is_linear=bool(ones),
     )  # fmt: skip
+    return in_a_plane(problem)
 
 
 def _product(graph: Graph, known: Known, node: Node) -> ConvProblem:
-    return replace(_unfused(known, node), moments=graph.readers[node.output][0][0].settings.batch_statistics)
+    norm = graph.readers[node.output][0][0]
+    over_the_batch = norm.op == "statistics" and norm.settings.batch_statistics and not norm.settings.by_sample
+    return replace(_unfused(known, node), moments=over_the_batch)
 
 
 def _convolution(graph: Graph, known: Known, node: Node) -> ConvProblem:
@@ -47,6 +53,7 @@ def _norm(known: Known, statistics: Node, output: str, tail: Tail) -> NormProble
     return NormProblem(
         known.device, y.dtype, y.shape, known.forms[output].dtype, tail, settings, known.problem.ranks(settings.group),
         differentiable=output in known.needs_gradient,
+        tracks=settings.by_sample and "running_mean" in statistics.inputs,
     )  # fmt: skip
 
 

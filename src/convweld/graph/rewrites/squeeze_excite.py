@@ -6,7 +6,7 @@ gate    y, statistics, reduce_weight, reduce_bias, expand_weight, expand_bias
 from typing import NamedTuple
 
 from convweld.graph.nodes import Graph, Node
-from convweld.graph.rewrites.changes import Changes, absorbed
+from convweld.graph.rewrites.changes import Changes, absorbed, statistics_of
 from convweld.ops.elementwise.activations import SQUASHES, Activation
 from convweld.ops.norm.problem import Tail
 
@@ -39,7 +39,7 @@ def _matched(graph: Graph, product: Node, x: str, factors: str) -> Changes:
     if not (norm and network and network[0].inputs["x"] == x and len(graph.readers[x]) == 2):
         return {}
     _, reduce, act, expand, squash = network
-    if not (_is_linear(reduce) and _is_linear(expand)):
+    if not (_is_linear(reduce) and _is_linear(expand)) or statistics_of(graph, norm).settings.by_sample:
         return {}
     if squash.settings.name not in SQUASHES or act.settings.is_learned or norm.settings.learns:
         return {}

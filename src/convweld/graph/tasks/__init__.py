@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from convweld.graph.nodes import Node
-from convweld.graph.tasks import bias, cast, conv, gram, norm, slices, squeeze_excite, windows
+from convweld.graph.tasks import bias, cast, conv, gram, layer_norm, norm, slices, squeeze_excite, windows
 from convweld.graph.tasks.builder import Backward, Forward
 
 
@@ -19,6 +19,7 @@ OPS = {
     "normalized_product": Tasks(conv.normalized),
     "statistics": Tasks(norm.statistics),
     "normalize": Tasks(norm.forward, norm.backward),
+    "normalize_rows": Tasks(layer_norm.forward, layer_norm.backward),
     "gram": Tasks(gram.moments, gram.backward),
     "gram_normalize": Tasks(gram.forward, gram.through_mask),
     "gate": Tasks(squeeze_excite.forward, squeeze_excite.backward),

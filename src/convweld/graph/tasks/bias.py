@@ -32,7 +32,7 @@ def backward(tasks: Backward, node: Node) -> None:
     reads, activates = {"gradient": gradient}, problem.act.name != "none"
     if problem.keeps_mask:
         reads["mask"] = tasks.value(f"{node.output}.mask", problem.mask)
-    elif activates:
+    elif not problem.act.is_linear:
         reads |= node.inputs
     dy, sums = None, f"{node.output}.sums"
     if (activates and tasks.needs(residual)) or (tasks.needs(y) and (activates or not tasks.is_like(gradient, y))):

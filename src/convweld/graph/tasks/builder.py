@@ -90,7 +90,9 @@ class Backward(Builder):
 
     def needs(self, value: str | None) -> bool:
         copy = self.graph.made_by(value, "cast")
-        if conv := self.graph.made_by(value, "convolution"):  # its bias is another node's
+        if conv := self.graph.made_by(value, "convolution") or self.graph.made_by(
+            value, "product"
+        ):  # its bias is another node's
             return any(map(self.needs, conv.inputs.values()))
         return (copy.inputs["x"] if copy else value) in self.known.needs_gradient
 
@@ -129,15 +131,12 @@ class Backward(Builder):
             self.take(value) if found and self.forms[found.name].dtype == dtype and not self.pitch(found.name) else None
         )
 
-    def take_to_add_onto(self, value: str, beside: str) -> str | None:
-        """The gradient so far, if a task that reads `beside` may add to it in place."""
+    def take_to_add_onto(self, value: str, beside: str) -> Gradient | None:
+        """The gradient so far. It is disposable if a task that reads `beside` may add to it in place."""
         if not (found := self.take(value)):
             return None
         is_free = found.disposable and not self._overlap(found.name, beside)
-        if is_free and self.forms[found.name].dtype == self.forms[value].dtype:
-            return found.name
-        self.gradients[value] = found
-        return None
+        return found._replace(disposable=is_free and self.forms[found.name].dtype == self.forms[value].dtype)
 
     def own(self, node: Node, value: str) -> str:
         """The value's gradient so far, in a buffer to which a task may add in place."""
@@ -186,7 +185,8 @@ class Backward(Builder):
 
     def add(self, node: Node, value: str, gradient: str) -> None:
         total, earlier = self.new_gradient(value), self.gradients[value].name
-        if earlier in self._views or gradient in self._views:
+        is_mixed = self.forms[earlier].dtype != self.forms[gradient].dtype  # PyTorch would lose its wide loads
+        if is_mixed or earlier in self._views or gradient in self._views:
             self.move(node, self.forms[total].shape, Part(total), Part(earlier), Part(gradient))
         else:
             self.elementwise(node, "add", {"x": earlier, "z": gradient}, total)

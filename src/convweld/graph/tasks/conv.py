@@ -3,6 +3,8 @@
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+import torch
+
 from convweld.graph.nodes import Node
 from convweld.graph.problem import Known
 from convweld.graph.tasks.builder import Backward, Builder, Forward
@@ -10,7 +12,6 @@ from convweld.ops.conv import passes
 from convweld.ops.conv.geometry import packed_forms
 from convweld.ops.conv.problem import ConvProblem, is_stem
 from convweld.ops.depthwise import passes as depthwise_passes
-from convweld.ops.norm.passes import OP as NORM
 from convweld.runtime.execute import stage_of
 from convweld.runtime.memory import Form, has_strides, map_form
 from convweld.runtime.schedule import Shown
@@ -37,8 +38,12 @@ def _kernels(problem: ConvProblem) -> tuple[str, Any]:
     )
 
 
-def _weight_form(problem: ConvProblem) -> Form:
-    return _kernels(problem)[1].packed_weight if problem.is_depthwise else map_form(problem.weight, problem.dtype)
+def _padded_weight(problem: ConvProblem, given: Form, dtype: torch.dtype) -> Form:
+    return map_form((problem.weight[0], *given.shape[1:]), dtype)
+
+
+def _weight_form(problem: ConvProblem, given: Form) -> Form:
+    return _kernels(problem)[1].packed_weight if problem.is_depthwise else _padded_weight(problem, given, problem.dtype)
 
 
 def _is_padded(tasks: Builder, node: Node) -> bool:
@@ -50,7 +55,7 @@ def operands(tasks: Builder, node: Node) -> Operands:
     if packs(node, tasks.known):
         images, filters = packed_forms(problem_of(node))
         return Operands(tasks.value(f"{name}.x", images), tasks.value(f"{name}.w", filters))
-    given, form = tasks.forms[weight], _weight_form(problem_of(node))
+    form = _weight_form(problem_of(node), given := tasks.forms[weight])
     serves = given.dtype == form.dtype and not _is_padded(tasks, node) and has_strides(form, given.strides)
     return Operands(x, weight if serves else tasks.value(f"{name}.w", form))
 
@@ -79,12 +84,21 @@ def normalized(tasks: Forward, node: Node) -> None:
         role: value for role, value in node.inputs.items() if role not in ("x", "weight")
     }
     problem = replace(node.settings, pitch=tasks.pitch(node.output))
-    tasks.task(node, passes.OP, "forward", problem, reads, {"y": node.output}, Shown(passes.OP), Shown(NORM))
+    tasks.task(
+        node,
+        passes.OP,
+        "forward",
+        problem,
+        reads,
+        {"y": node.output},
+        Shown(passes.OP),
+        Shown(node.settings.epilogue.settings.recorded_as),
+    )
 
 
 def _data_gradient(tasks: Backward, node: Node, dy: str, w: str) -> None:
     x, problem = node.inputs["x"], node.settings
-    form = map_form(problem.input, problem.dtype)
+    form = map_form(problem.unfolded_input, problem.dtype)
     if onto := tasks.take_dense(x, form.dtype) if problem.groups == 1 and not is_stem(problem) else None:
         problem = replace(problem, accumulates=True, overwrites=onto.disposable and onto.name != dy)
     op, problem = _kernels(problem)
@@ -108,7 +122,9 @@ def backward(tasks: Backward, node: Node) -> None:
         op, problem = _kernels(node.settings)
         found = dw
         if _is_padded(tasks, node):
-            found = tasks.new_gradient(node.inputs["weight"], map_form(problem.weight, problem.weight_dtype))
+            found = tasks.new_gradient(
+                node.inputs["weight"], _padded_weight(problem, tasks.forms[dw], problem.weight_dtype)
+            )
         tasks.task(node, op, "weight_gradient", problem, {"x": x, "dy": dy}, {"dw": found}, Shown(op))
         if found != dw:
             tasks.elementwise(node, "copy_filters", {"x": found}, dw)

@@ -49,7 +49,7 @@ def forward(tasks: Forward, node: Node) -> None:
     shown = []
     for layer in filter(None, (main, shortcut)):
         kernel = "fold_moments" if _spread(tasks, layer) else None
-        shown += [Shown(CONV, None, layer.output), Shown(NORM, kernel, _statistics(tasks, layer).parts[0].output)]
+        shown += [Shown(CONV, None, layer.output), norm.shown_as(_statistics(tasks, layer), kernel)]
     tasks.task(node, CONV, "forward", problem, reads, {"y": node.output, "mask": mask}, *shown)
 
 
@@ -61,7 +61,13 @@ def through_mask(tasks: Backward, node: Node) -> None:
         reads = {"gradient": gradient, "mask": tasks.value(f"{node.output}.mask", problem.mask)}
         gradient = tasks.new_gradient(node.output)
         tasks.task(
-            node, NORM, "mask_gradient", problem, reads, {"masked": gradient}, Shown(NORM, None, node.parts[0].output)
+            node,
+            NORM,
+            "mask_gradient",
+            problem,
+            reads,
+            {"masked": gradient},
+            norm.shown_as(tasks.graph.producers[node.inputs["statistics"]]),
         )
     for y, role in (node.inputs["y"], "statistics"), (residual, "residual_statistics"):
         layer = tasks.graph.made_by(y, "gram")

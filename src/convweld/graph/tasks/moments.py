@@ -39,7 +39,9 @@ def of(tasks: Forward, node: Node) -> tuple[str, NormProblem]:
         return tasks.moments[y], problem
     buffer, first = tasks.homes.get(y, Part(y))
     pitch = tasks.forms[buffer].shape[1]
-    is_prefix = first == 0 and (y != buffer or y in tasks.covered) and problem.ranks == 1
+    is_prefix = (
+        first == 0 and (y != buffer or y in tasks.covered) and problem.ranks == 1 and not problem.settings.by_sample
+    )
     if is_prefix and keeps_wide_loads(tasks.covered.get(buffer, 0), pitch):
         return _of_a_prefix(tasks, node, y, buffer), replace(problem, table=Place(pitch))
     return _take(tasks, node, y)[0], problem

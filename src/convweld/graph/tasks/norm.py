@@ -9,7 +9,7 @@ from convweld.graph.nodes import Node
 from convweld.graph.tasks import moments
 from convweld.graph.tasks.builder import Backward, Forward
 from convweld.ops.norm.passes import OP
-from convweld.ops.norm.problem import NormProblem
+from convweld.ops.norm.problem import BY_SAMPLE_ROLES, NormProblem
 from convweld.ops.pool import passes as pool_passes  # noqa: F401 (it registers kernels)
 from convweld.runtime.memory import map_form
 from convweld.runtime.schedule import Shown
@@ -27,13 +27,17 @@ def _applying_kernel(tasks: Forward, node: Node) -> str | None:
     return "norm_pool" if role == "statistics" and reader.settings.tail.pool else "norm_apply"
 
 
+def shown_as(statistics: Node, kernel: str | None = None) -> Shown:
+    return Shown(statistics.parts[0].settings.recorded_as, kernel, statistics.parts[0].output)
+
+
 def statistics(tasks: Forward, node: Node) -> None:
     reads: dict[str, Any] = dict(node.inputs)
     reads["y"], problem = None, node.settings
     if problem.settings.batch_statistics:
         reads["moments"], problem = moments.of(tasks, node)
     kernel = _applying_kernel(tasks, node)
-    shown = [Shown(OP, kernel, node.parts[0].output)] if kernel else []
+    shown = [shown_as(node, kernel)] if kernel else []
     tasks.task(node, OP, "statistics", problem, reads, {"statistics": node.output}, *shown)
 
 
@@ -63,14 +67,24 @@ def terms(tasks: Backward, statistics: Node, sums: str) -> str | None:
     if not needs_sums(tasks, statistics):
         return None
     name = f"{statistics.output}.terms" if statistics.settings.settings.batch_statistics else None
-    writes = {"terms": name, **parameter_gradients(tasks, statistics)}
-    tasks.task(statistics, OP, "terms", statistics.settings, {"sums": sums, "statistics": statistics.output}, writes)
+    given, reads = statistics.inputs, {"sums": sums, "statistics": statistics.output}
+    if "gain" in given:
+        reads |= {role: given[role] for role in ("weight", "bias", "gain") if role in given}
+    own = {role: tasks.wanted(given.get(role)) for role in BY_SAMPLE_ROLES}
+    writes = {
+        "terms": name,
+        **parameter_gradients(tasks, statistics),
+        **{f"{role}_gradient": own[role] for role in own},
+    }
+    tasks.task(statistics, OP, "terms", statistics.settings, reads, writes)
+    for role, gradient in own.items():
+        tasks.give(statistics, given.get(role), gradient)
     return name
 
 
 def show(tasks: Backward, kernel: str, *statistics: Node) -> None:
     """Let the last task stand for these norms' backward in a recording. It precedes `give`, which may add a task."""
-    shown = (Shown(OP, kernel, each.parts[0].output) for each in statistics)
+    shown = (shown_as(each, kernel) for each in statistics)
     tasks.tasks[-1] = replace(tasks.tasks[-1], shown=(*tasks.tasks[-1].shown, *shown))
 
 
@@ -82,18 +96,12 @@ def _through_pool(tasks: Backward, node: Node, gradient: str) -> None:
         winning_y = tasks.value(f"{node.output}.winning_y", map_form(problem.output, problem.dtype))
         tasks.task(node, OP, "sums", problem, {**reads, "y": winning_y}, {"sums": sums})
     found = terms(tasks, statistics, sums)
-    if dy := tasks.wanted(y if _reaches(tasks, y) else None):
+    if dy := tasks.wanted(y):
         tasks.task(
             node, OP, "input_gradient", problem, {**reads, "y": y, "winners": winners, "terms": found}, {"dy": dy}
         )
     show(tasks, "norm_pool_input_gradient", statistics)
     tasks.give(node, y, dy)
-
-
-def _reaches(tasks: Backward, y: str) -> bool:
-    """Whether anything reads y's gradient. A convolution's bias gets its own from the norm."""
-    conv = tasks.graph.made_by(y, "product")
-    return any(map(tasks.needs, conv.inputs.values())) if conv else tasks.needs(y)
 
 
 def through_norm(tasks: Backward, node: Node, problem: NormProblem, gradient: str) -> None:
@@ -117,13 +125,14 @@ def through_norm(tasks: Backward, node: Node, problem: NormProblem, gradient: st
     for role, norm in sorted(norms.items(), key=lambda item: -tasks.graph.positions[item[1].output]):
         reads[role.replace("statistics", "terms")] = terms(tasks, norm, f"{norm.output}.sums")
     at_residual, passes_through = None, False
-    if residual and _reaches(tasks, residual) if tail.residual_normed else tasks.needs(residual):
+    if tasks.needs(residual):
         passes_through = not tail.residual_normed and tail.after.name == "none" and tail.residual == problem.out_dtype
         at_residual = gradient if passes_through else tasks.wanted(residual)
-    dy = reads["onto"] = tasks.take_to_add_onto(y, beside=gradient)
-    if dy:
-        problem = replace(problem, accumulates=True, pitch=tasks.pitch(dy))
-    elif _reaches(tasks, y) or (at_residual and not passes_through):
+    dy = None
+    if onto := tasks.take_to_add_onto(y, beside=gradient):
+        dy, reads["onto"] = onto.name if onto.disposable else tasks.new_gradient(y), onto.name
+        problem = replace(problem, onto_pitch=tasks.pitch(onto.name), pitch=tasks.pitch(dy))
+    elif tasks.needs(y) or (at_residual and not passes_through):
         dy = tasks.new_gradient(y)
     if dy:
         writes = {"dy": dy, "residual_gradient": None if passes_through else at_residual}

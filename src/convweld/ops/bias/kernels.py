@@ -89,6 +89,8 @@ def bias_gradient(
         elif y_ptr is not None:
             value = _summed(y_ptr, bias_ptr, residual_ptr, row, channel, inside, channels, y_channels)
             gradient = tl.where(inside, through_activation(gradient, value, ACT), 0.0)
+        else:  # the activation is linear
+            gradient = through_activation(gradient, gradient, ACT)
         sums += gradient
         if y_gradient_ptr is not None:
             at, stored = at_rows(y_gradient_ptr, row, y_channels, channel, ALIGN), (row < rows) & (channel < y_channels)

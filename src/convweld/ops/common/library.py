@@ -31,7 +31,7 @@ def might_overrun(weight: Tensor) -> bool:
     """Whether these are 1×1 filters on a CPU, with fewer channels than a vector holds. With a stride and a
     channels-last map, oneDNN then writes past its workspace while it takes their gradient."""
     on_onednn = weight.device.type == "cpu" and weight.dtype in FLOATS
-    return on_onednn and weight.shape[2:] == (1, 1) and weight.shape[1] < 16
+    return on_onednn and set(weight.shape[2:]) == {1} and weight.shape[1] < 16
 
 
 def in_float32(function: Callable[..., Tensor], *operands: Tensor | None) -> Tensor:

@@ -7,7 +7,7 @@ import torch
 
 from convweld.ops.common.sizes import ceil_div, fitting_block, power_of_two
 from convweld.ops.conv.geometry import geometry, is_pointwise
-from convweld.ops.conv.problem import ConvProblem, is_stem, keeps_mask
+from convweld.ops.conv.problem import ConvProblem, is_planar, is_stem, keeps_mask
 from convweld.ops.norm.problem import Tail
 from convweld.runtime.device import Device
 
@@ -35,6 +35,8 @@ class Tile(NamedTuple):
 
 
 def refusals(problem: ConvProblem) -> list[str]:
+    if not is_planar(problem):
+        return ["a window in one or three dimensions"]
     reasons = []
     if problem.groups != 1:
         reasons.append("grouped convolution")

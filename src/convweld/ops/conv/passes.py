@@ -14,7 +14,7 @@ from functools import partial
 from convweld.ops.common.tensors import FLOATS
 from convweld.ops.conv import choice, configs, vendor
 from convweld.ops.conv.grouped import configs as grouped_configs
-from convweld.ops.conv.problem import ConvProblem, is_stem
+from convweld.ops.conv.problem import ConvProblem, is_planar, is_stem
 from convweld.runtime.registry import Deferred, Kernel, registry
 
 OP = "conv"
@@ -22,11 +22,11 @@ STAGES = ("forward", "data_gradient", "weight_gradient")
 
 
 def _is_grouped(problem: ConvProblem) -> bool:
-    return problem.groups > 1
+    return problem.groups > 1 and is_planar(problem)
 
 
 def _is_dense(problem: ConvProblem) -> bool:
-    return problem.groups == 1
+    return not _is_grouped(problem)
 
 
 for _stage in STAGES:

@@ -1,6 +1,6 @@
 """The description of a convolution that a norm follows."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -33,7 +33,10 @@ class Window(NamedTuple):
 
 @dataclass(frozen=True)
 class ConvProblem:
-    """Feature maps are dense, channels-last and aligned to 16 bytes. There is no bias: batch norm absorbs it."""
+    """Feature maps are dense, channels-last and aligned to 16 bytes. There is no bias: the pass after it takes that.
+
+    Only the vendor takes one with three axes.
+    """
 
     device: Device
     dtype: torch.dtype  # of the feature maps and their gradients
@@ -53,6 +56,8 @@ class ConvProblem:
     paired: bool = False  # and a shortcut's 1×1 product to add, in the same kernel
     masked: bool = False  # the data gradient is zero where x's own mask says so
     pitch: int = 0  # of the map that the pass writes, if that is a channel slice of a wider one
+    is_linear: bool = False  # it stands for a linear layer, so the vendor is the BLAS library
+    unfolded: tuple[int, ...] = ()  # the input's real sides, if it has one or three that are seen as a plane
 
     @property
     def layout(self) -> str:
@@ -64,8 +69,44 @@ class ConvProblem:
         return self.input[0], self.weight[0], *sides  # type: ignore[return-value]
 
     @property
+    def folded(self) -> bool:
+        """Whether the tensors have other ranks than the shapes here."""
+        return bool(self.unfolded) or self.is_linear
+
+    @property
+    def unfolded_input(self) -> tuple[int, ...]:
+        return (*self.input[:2], *self.unfolded) if self.unfolded else self.input
+
+    @property
+    def unfolded_output(self) -> tuple[int, ...]:
+        return (*self.output[:2], *{0: self.output[2:], 1: self.output[3:], 3: self.unfolded}[len(self.unfolded)])
+
+    @property
     def is_depthwise(self) -> bool:
         return self.groups == self.input[1] > 1
+
+
+def in_a_plane(problem: Any) -> ConvProblem:
+    """In channels-last, a line is a plane of one row, and to a 1×1×1 filter a volume is a tall plane."""
+    samples, sides = problem.input[:2], problem.input[2:]
+    if len(sides) == 1:
+        return replace(
+            problem, input=(*samples, 1, *sides), weight=(*problem.weight[:2], 1, problem.weight[2]),
+            weight_strides=(*problem.weight_strides, problem.weight_strides[2]), stride=(1, *problem.stride),
+            padding=((0, 0), *problem.padding), dilation=(1, *problem.dilation), unfolded=sides,
+        )  # fmt: skip
+    if len(sides) == 3 and set(problem.weight[2:] + problem.stride) == {1} and not any(map(any, problem.padding)):
+        return replace(
+            problem, input=(*samples, sides[0] * sides[1], sides[2]), weight=problem.weight[:4],
+            weight_strides=problem.weight_strides[:4], stride=(1, 1), padding=((0, 0), (0, 0)), dilation=(1, 1),
+            unfolded=sides,
+        )  # fmt: skip
+    return problem
+
+
+def is_planar(problem: ConvProblem) -> bool:
+    """Whether our kernels know its windows. They leave those of one and three dimensions to the vendor."""
+    return len(problem.input) == 4 and (not problem.unfolded or problem.weight[2:] == (1, 1))
 
 
 def keeps_mask(problem: ConvProblem) -> bool:
@@ -74,4 +115,4 @@ def keeps_mask(problem: ConvProblem) -> bool:
 
 def is_stem(problem: ConvProblem) -> bool:
     """Whether the input has so few channels that our kernels fold a row of the filter into one product."""
-    return problem.input[1] <= STEM_CHANNELS and 1 < problem.weight[3] <= 16
+    return is_planar(problem) and problem.input[1] <= STEM_CHANNELS and 1 < problem.weight[3] <= 16

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -51,7 +52,7 @@ def _whole_bytes(problem: ConvProblem, out: Tensor, mask: Tensor | None = None) 
 
 def _theirs(problem: ConvProblem, stage: str) -> Run:
     """With the pass over the output that the vendor's forward leaves to the norm."""
-    plan = getattr(vendor, stage)(problem)
+    plan = getattr(vendor, stage)(replace(problem, unfolded=(), is_linear=False))  # the scratch maps are planes
     if stage != "forward" or not problem.moments:
         return plan
     moments = norm_launch.moments(NormProblem(problem.device, problem.dtype, problem.output, problem.dtype))

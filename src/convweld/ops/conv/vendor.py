@@ -1,53 +1,93 @@
-"""Convolution's plans through PyTorch: in cuDNN or MIOpen, or, as the reference, in its native kernels."""
+"""Convolution's plans through PyTorch: in the vendor's libraries or, as the reference, in its native kernels."""
 
+import operator
 from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from convweld.ops.common.library import native_kernels
-from convweld.ops.common.tensors import empty_nhwc, nhwc
+from convweld.ops.common.library import might_overrun, native_kernels
+from convweld.ops.common.rows import rows_of
 from convweld.ops.conv.problem import ConvProblem
-from convweld.runtime.memory import Form, map_form
+from convweld.ops.layout.api import conform
+from convweld.runtime.memory import Form, allocate, map_form
 from convweld.runtime.steps import Plan, Step, delivered
 
 
-class _Calls:
-    """PyTorch pads evenly, so an uneven padding's surplus, at the bottom and right, is copied in."""
+def _seen_as(dense: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """A channels-last tensor in this shape, with strides from which PyTorch can tell its layout."""
+    strides = map_form(shape, dense.dtype).strides
+    return dense if (dense.shape, dense.stride()) == (shape, strides) else dense.as_strided(shape, strides)
+
+
+def _delivered(result: Tensor, shape: tuple[int, ...]) -> Tensor:
+    return _seen_as(conform(result, map_form(result.shape, result.dtype)), shape)
+
+
+class _Convolutions:
+    """PyTorch pads evenly, so an uneven padding's surplus, at the end of each axis, is copied in."""
 
     def __init__(self, problem: ConvProblem) -> None:
-        (top, bottom), (left, right) = problem.padding
-        batch, channels, height, width = problem.input
+        befores, surpluses = (
+            [before for before, _ in problem.padding],
+            [after - before for before, after in problem.padding],
+        )
         self._problem = problem
-        self._surplus = (0, right - left, 0, bottom - top)
-        self._padded_shape = (batch, channels, height + bottom - top, width + right - left)
-        self._window = (problem.stride, (top, left), problem.dilation, False, (0, 0), problem.groups)
+        self._surplus = [amount for surplus in reversed(surpluses) for amount in (0, surplus)]
+        self._padded_shape = (*problem.input[:2], *map(operator.add, problem.input[2:], surpluses))
+        self._window = (problem.stride, befores, problem.dilation, False, [0] * len(befores), problem.groups)
 
     def _padded(self, x: Tensor) -> Tensor:
+        x = _seen_as(x, self._problem.input)
         return F.pad(x, self._surplus) if any(self._surplus) else x
 
     def _backward(self, dy: Tensor, x: Tensor, w: Tensor, wanted: tuple[bool, bool, bool]) -> tuple[Tensor, ...]:
+        dy = _seen_as(dy, self._problem.output)
+        if might_overrun(w):
+            dy, x, w = (tensor.clone(memory_format=torch.contiguous_format) for tensor in (dy, x, w))
         return torch.ops.aten.convolution_backward.default(dy, x, w, None, *self._window, wanted)
 
     def forward(self, x: Tensor, w: Tensor) -> Tensor:
-        return nhwc(torch.convolution(self._padded(x), w, None, *self._window), x.dtype)
+        y = torch.convolution(self._padded(x), _seen_as(w, self._problem.weight), None, *self._window)
+        return _delivered(y, self._problem.unfolded_output)
 
     def data_gradient(self, dy: Tensor, w: Tensor, onto: Tensor | None) -> Tensor:
-        unread = empty_nhwc(self._padded_shape, dy.dtype, dy.device)
-        dx = self._backward(dy, unread, w, (True, False, False))[0]
+        unread = allocate(map_form(self._padded_shape, dy.dtype), dy.device)
+        dx = self._backward(dy, unread, _seen_as(w, self._problem.weight), (True, False, False))[0]
         if any(self._surplus):
-            dx = dx[:, :, : self._problem.input[2], : self._problem.input[3]]
-        dx = nhwc(dx, dy.dtype)
+            dx = dx[tuple(map(slice, self._problem.input))]
+        dx = _delivered(dx, self._problem.unfolded_input)
         return dx if onto is None else dx.add_(onto)
 
     def weight_gradient(self, x: Tensor, dy: Tensor, dw: Tensor) -> None:
-        unread = empty_nhwc(self._problem.weight, x.dtype, x.device)
-        dw.copy_(self._backward(dy, self._padded(x), unread, (False, True, False))[1])
+        unread = allocate(map_form(self._problem.weight, x.dtype), x.device)
+        found = self._backward(dy, self._padded(x), unread, (False, True, False))[1]
+        dw.copy_(found.reshape(dw.shape) if self._problem.folded else found)
+
+
+class _Products:
+    """A linear layer, whose maps are matrices with a row a pixel."""
+
+    def __init__(self, problem: ConvProblem) -> None:
+        self._problem, self._rows = problem, rows_of(problem.input)
+
+    def _matrix(self, dense: Tensor) -> Tensor:
+        return _seen_as(dense, (self._rows, dense.shape[1]))
+
+    def forward(self, x: Tensor, w: Tensor) -> Tensor:
+        return _seen_as(self._matrix(x) @ w.T, self._problem.unfolded_output)
+
+    def data_gradient(self, dy: Tensor, w: Tensor, onto: Tensor | None) -> Tensor:
+        dx = self._matrix(dy) @ w if onto is None else torch.addmm(self._matrix(onto), self._matrix(dy), w)
+        return _seen_as(dx, self._problem.unfolded_input)
+
+    def weight_gradient(self, x: Tensor, dy: Tensor, dw: Tensor) -> None:
+        dw.copy_(self._matrix(dy).T @ self._matrix(x))
 
 
 def _call(problem: ConvProblem, stage: str, native: bool) -> tuple[str, Callable[..., Tensor]]:
-    call = getattr(_Calls(problem), stage)
+    call = getattr((_Products if problem.is_linear else _Convolutions)(problem), stage)
     return (f"native_{stage}", native_kernels()(call)) if native else (f"library_{stage}", call)
 
 

@@ -10,7 +10,12 @@ from torch import Tensor
 
 class Activation(NamedTuple):
     name: str = "none"
-    slope: float = 0.0  # leaky_relu's, or elu's alpha
+    slope: float = 0.0  # leaky_relu's, elu's alpha, or the constant of "times"
+
+    @property
+    def is_linear(self) -> bool:
+        """Whether its gradient does not depend on its input."""
+        return self.name in ("none", "times")
 
     @property
     def is_learned(self) -> bool:
@@ -41,6 +46,8 @@ def activate(value: Tensor, act: Activation, slopes: Tensor | None = None) -> Te
         return F.prelu(value, slopes)
     if act.name == "leaky_relu":
         return F.leaky_relu(value, act.slope)
+    if act.name == "times":
+        return value * act.slope
     if act.name == "elu":
         return F.elu(value, act.slope)
     if act.name == "gelu_tanh":

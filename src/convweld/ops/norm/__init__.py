@@ -1,1 +1,1 @@
-"""Batch norm: moments, finalize, the pass that applies it with its tail, and the way back."""
+"""Batch, group and instance norm: moments, finalize, the pass that applies it with its tail, and the way back."""

@@ -1,9 +1,11 @@
-"""Launch shapes for batch norm's kernels."""
+"""Launch shapes for the norms' kernels."""
 
 from typing import NamedTuple
 
-from convweld.ops.common.sizes import ceil_div, fitting_block
+from convweld.ops.common.sizes import ceil_div, fitting_block, power_of_two
 from convweld.ops.norm.problem import NormProblem
+
+LARGEST_GROUP = 8192  # channels, which one finalize program holds
 
 
 class Tile(NamedTuple):
@@ -18,7 +20,7 @@ class Layout(NamedTuple):
     rows: int
     channels: int
     warps: int
-    grid: tuple[int, int]  # row programs, channel tiles
+    grid: tuple[int, int]  # row programs of one segment, channel tiles
 
 
 # One warp a program: on Triton 3.6 the sums across warps would cost about 6 µs a launch.
@@ -44,10 +46,13 @@ def sums_tile(problem: NormProblem) -> Tile:
 def lay_out(problem: NormProblem, rows: int, tile: Tile) -> Layout:
     block_channels = fitting_block(problem.channels, 16, tile.widest)
     block_rows = tile.elements // block_channels
-    channel_tiles, row_programs = ceil_div(problem.channels, block_channels), ceil_div(rows, block_rows)
+    channel_tiles, row_programs = (
+        ceil_div(problem.channels, block_channels),
+        ceil_div(rows // problem.segments, block_rows),
+    )
     if tile.programs_per_processor:
         resident = tile.programs_per_processor * problem.device.processors
-        row_programs = min(row_programs, max(1, resident // channel_tiles))
+        row_programs = min(row_programs, max(1, resident // (channel_tiles * problem.segments)))
     return Layout(block_rows, block_channels, problem.device.warps(tile.threads), (row_programs, channel_tiles))
 
 
@@ -59,3 +64,10 @@ def slope_block(problem: NormProblem, slopes: int) -> tuple[int, int]:
 def finalize_block(problem: NormProblem) -> tuple[int, int]:
     """(parts, channels) of a finalize program. Few channels come with many parts, and need many programs."""
     return (512, 4) if problem.channels <= 256 and problem.device.is_gpu else (64, 16)
+
+
+def group_block(problem: NormProblem) -> dict[str, int]:
+    """The block of a program that finalizes a sample's groups. Few samples come with many parts."""
+    lanes = power_of_two(problem.group_size)
+    groups = max(1, (4 if problem.segments * problem.channels <= 1024 else 32) // lanes)
+    return {"BLOCK_PARTS": max(1, 1024 // (groups * lanes)), "GROUPS": groups, "LANES": lanes}

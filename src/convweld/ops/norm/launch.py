@@ -1,10 +1,11 @@
-"""Batch norm's plans, forward and backward."""
+"""The norms' plans, forward and backward."""
 
 from functools import partial
 from typing import Any
 
 from torch import Tensor
 
+from convweld.ops.common.rows import rows_of
 from convweld.ops.common.sizes import alignment, ceil_div
 from convweld.ops.elementwise.activations import Activation
 from convweld.ops.elementwise.kernels.masks import norm_mask_gradient
@@ -33,7 +34,9 @@ def over_rows(kernel: Any, problem: NormProblem, rows: int, tile: configs.Tile, 
         "rows": rows,
         "channels": problem.channels,
         "sample_rows": rows // problem.shape[0],
+        "segments": problem.segments,
         "parts": layout.grid[0],
+        "BY_SAMPLE": problem.settings.by_sample,
         "STAGES": tile.stages if problem.device.kind == "cuda" else 1,
         "ACT": tuple(problem.tail.act),
         "AFTER": tuple(problem.tail.after),
@@ -41,16 +44,17 @@ def over_rows(kernel: Any, problem: NormProblem, rows: int, tile: configs.Tile, 
         "Y_PITCH": problem.y_pitch,
         "GRADIENT_PITCH": problem.gradient_pitch,
         "OUT_PITCH": problem.pitch,
-        "ACCUMULATES": problem.accumulates,
+        "ONTO_PITCH": problem.onto_pitch,
         "ALIGN": alignment(problem.channels),
         "BLOCK_ROWS": layout.rows,
         "BLOCK_CHANNELS": layout.channels,
     }
     arguments |= {name: value for name, value in usual.items() if name in kernel.arg_names}
-    return Launch(kernel, problem.device, (layout.grid[0] * layout.grid[1],), **arguments, num_warps=layout.warps)
+    grid = (problem.segments * layout.grid[0] * layout.grid[1],)
+    return Launch(kernel, problem.device, grid, **arguments, num_warps=layout.warps)
 
 
-def _over_parts(kernel: Any, problem: NormProblem, **arguments: Any) -> Launch:
+def over_parts(kernel: Any, problem: NormProblem, **arguments: Any) -> Launch:
     """Bind a kernel that merges per-channel parts. Their number comes with each call."""
     parts, channels = configs.finalize_block(problem)
     return Launch(
@@ -67,15 +71,19 @@ def _elementwise(kernel: Any, problem: NormProblem) -> Launch:
     return over_rows(kernel, problem, problem.rows, configs.elementwise_tile(problem))
 
 
+def _parts(problem: NormProblem, launch: Launch) -> int:
+    return problem.segments * launch.arguments["parts"]
+
+
 def moments(problem: NormProblem) -> Plan:
     launch = over_rows(norm_moments, problem, problem.rows, configs.MOMENTS)
-    form = table_form(launch.arguments["parts"], 3, problem.channels)
+    form = table_form(_parts(problem, launch), 3, problem.channels)
     return _single(launch, ("y",), ("moments",), {"moments": form})
 
 
 def _merging(problem: NormProblem) -> Launch:
     pitch, first = problem.table or (problem.channels, 0)
-    return _over_parts(norm_merge, problem, pitch=pitch, first=first)
+    return over_parts(norm_merge, problem, pitch=pitch, first=first)
 
 
 def merge(problem: NormProblem) -> Plan:
@@ -99,8 +107,8 @@ def statistics(problem: NormProblem) -> Plan:
     if problem.settings.cumulative:
         steps.append(Step(_advance, ("counter",)))
     norm = ("weight", "bias", "running_mean", "running_var", "counter", "conv_bias", "momentum", "eps")
-    pitch = problem.table[0] if problem.table else 0
-    finalize = _over_parts(norm_finalize, problem, CUMULATIVE=problem.settings.cumulative, PITCH=pitch)
+    pitch = problem.table.pitch if problem.table else 0
+    finalize = over_parts(norm_finalize, problem, CUMULATIVE=problem.settings.cumulative, PITCH=pitch)
     steps.append(Step(finalize, (source, "statistics", *norm, Length(source))))
     return Plan("norm_finalize", ("moments", *norm), ("statistics",), buffers, tuple(steps))
 
@@ -113,14 +121,13 @@ def forward(problem: NormProblem) -> Plan:
 
 
 def _summing(problem: NormProblem) -> Launch:
-    batch, _, height, width = problem.output
-    return over_rows(norm_gradient_sums, problem, batch * height * width, configs.sums_tile(problem))
+    return over_rows(norm_gradient_sums, problem, rows_of(problem.output), configs.sums_tile(problem))
 
 
 def sums(problem: NormProblem) -> Plan:
     """Per-channel parts for this norm, the residual's and each PReLU. After a pool, y is that of the winners."""
     launch, tail, channels = _summing(problem), problem.tail, problem.channels
-    writes, parts = ("sums", "residual_sums", "act_sums", "after_sums"), launch.arguments["parts"]
+    writes, parts = ("sums", "residual_sums", "act_sums", "after_sums"), _parts(problem, launch)
     buffers = dict.fromkeys(writes[: 1 + tail.residual_normed], table_form(parts, 2, channels))
     for role, act in zip(writes[2:], (tail.act, tail.after), strict=True):
         if act.is_learned:
@@ -133,7 +140,7 @@ def _slope_gradient(problem: NormProblem, act: Activation) -> Plan:
     block_parts, block_slopes = configs.slope_block(problem, slopes)
     launch = Launch(
         norm_slope_gradient, problem.device, (ceil_div(slopes, block_slopes),),
-        parts=_summing(problem).arguments["parts"] * problem.channels // slopes, slopes=slopes,
+        parts=_parts(problem, _summing(problem)) * problem.channels // slopes, slopes=slopes,
         BLOCK_PARTS=block_parts, BLOCK_SLOPES=block_slopes, num_warps=problem.device.warps(256),
     )  # fmt: skip
     return _single(launch, ("sums",), ("slopes_gradient",), {})
@@ -151,7 +158,7 @@ def terms(problem: NormProblem) -> Plan:
     """The terms of y's gradient, which frozen statistics do not have, and the parameters' gradients."""
     reads, writes = ("sums", "statistics"), ("terms", *PARAMETER_GRADIENTS)
     buffers = {"terms": table_form(2, problem.channels)} if problem.settings.batch_statistics else {}
-    steps = [Step(_over_parts(norm_gradient_finalize, problem), (*reads, *writes, Length("sums")))]
+    steps = [Step(over_parts(norm_gradient_finalize, problem), (*reads, *writes, Length("sums")))]
     if problem.ranks > 1 and problem.settings.group is not None:
         steps.append(Step(partial(ranks.add_over_ranks, problem.settings.group), ("terms",)))
     return Plan("norm_gradient_finalize", reads, writes, buffers, tuple(steps))
@@ -159,7 +166,10 @@ def terms(problem: NormProblem) -> Plan:
 
 def input_gradient(problem: NormProblem) -> Plan:
     """Given destinations for them, it also writes the residual's gradient, and forward's output once more."""
-    reads, writes = ("gradient", *_TAIL, "mask", "terms", "residual_terms"), ("dy", "residual_gradient", "activated")
+    reads, writes = (
+        ("gradient", *_TAIL, "mask", "terms", "residual_terms", "onto"),
+        ("dy", "residual_gradient", "activated"),
+    )
     return _single(_elementwise(norm_input_gradient, problem), reads, writes, {"dy": problem.y_gradient})
 
 

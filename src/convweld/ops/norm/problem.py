@@ -1,4 +1,4 @@
-"""Descriptions of a batch norm and of the elementwise work after it."""
+"""Descriptions of a norm and of the elementwise work after it."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -6,14 +6,15 @@ from typing import NamedTuple
 
 import torch
 
-from convweld.ops.common.rows import Place
-from convweld.ops.common.tensors import Shape
+from convweld.ops.common.rows import Place, rows_of
 from convweld.ops.elementwise.activations import MASKED, Activation
 from convweld.ops.pool.problem import MaxPool
 from convweld.runtime.device import Device
 from convweld.runtime.memory import Form, map_form, table_form
 
 STATISTICS = 5  # rows of the table that finalize writes: see kernels/statistics.py
+# [samples, channels] operands of a norm by sample: one is added before it, and the others scale and shift after it.
+BY_SAMPLE_ROLES = ("embedding", "gain", "shift")
 
 
 class NormSettings(NamedTuple):
@@ -21,6 +22,20 @@ class NormSettings(NamedTuple):
     cumulative: bool = False  # the running statistics are plain averages
     promotes: bool = False  # the output takes the parameters' dtype if that is wider, as FrozenBatchNorm2d's does
     group: str | None = None  # the name of the process group that shares the statistics; "" for the default one
+    # What one mean spans besides the pixels: the "batch", a sample's "group" of channels, or an "instance", which is a
+    # group of one. A "scale" has no statistics at all, and only multiplies by its weight.
+    spans: str = "batch"
+    channel_groups: int = 0
+    widens: bool = False  # it works in float32, as autocast has it on a GPU
+    narrows_again: bool = False  # and its result is cast back
+
+    @property
+    def by_sample(self) -> bool:
+        return self.batch_statistics and self.spans != "batch"
+
+    @property
+    def recorded_as(self) -> str:
+        return {"batch": "batch_norm", "scale": "layer_scale"}.get(self.spans, "group_norm")
 
 
 class Tail(NamedTuple):
@@ -46,7 +61,7 @@ class Tail(NamedTuple):
 
     @property
     def rereads_residual(self) -> bool:
-        return self.residual_normed or not (self.keeps_mask or self.after.name == "none")
+        return self.residual_normed or not (self.keeps_mask or self.after.is_linear)
 
 
 @dataclass(frozen=True)
@@ -55,7 +70,7 @@ class NormProblem:
 
     device: Device
     dtype: torch.dtype
-    shape: Shape
+    shape: tuple[int, ...]
     out_dtype: torch.dtype
     tail: Tail = Tail()  # noqa: RUF009 (a tuple)
     settings: NormSettings = NormSettings(True)  # noqa: RUF009
@@ -65,7 +80,8 @@ class NormProblem:
     y_pitch: int = 0  # and of the maps that it reads. A pool's passes take neither
     gradient_pitch: int = 0
     table: Place | None = None  # of these channels in a table of moments that norms share
-    accumulates: bool = False  # y's gradient is added to what its destination holds
+    onto_pitch: int = 0  # of the gradient that y has so far
+    tracks: bool = False  # an instance norm advances running statistics
 
     @property
     def layout(self) -> str:
@@ -73,11 +89,21 @@ class NormProblem:
 
     @property
     def rows(self) -> int:
-        return self.shape[0] * self.shape[2] * self.shape[3]
+        return rows_of(self.shape)
 
     @property
     def channels(self) -> int:
         return self.shape[1]
+
+    @property
+    def group_size(self) -> int:
+        """The channels that share a mean."""
+        return self.channels // self.settings.channel_groups if self.settings.spans == "group" else 1
+
+    @property
+    def segments(self) -> int:
+        """The runs of rows that have statistics of their own."""
+        return self.shape[0] if self.settings.by_sample else 1
 
     @property
     def mask(self) -> Form:
@@ -85,12 +111,12 @@ class NormProblem:
 
     @property
     def statistics(self) -> Form:
-        return table_form(STATISTICS, self.channels)
+        return table_form(self.segments * STATISTICS, self.channels)
 
     @property
     def y_gradient(self) -> Form:
         return map_form(self.shape, self.dtype, self.pitch)
 
     @cached_property
-    def output(self) -> Shape:
+    def output(self) -> tuple[int, ...]:
         return self.tail.pool.output(self.shape) if self.tail.pool else self.shape

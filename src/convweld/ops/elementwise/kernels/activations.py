@@ -44,6 +44,8 @@ def activate(value: tl.tensor, ACT: tl.constexpr, slopes: tl.tensor = None) -> t
         value = tl.where(value > 0.0, value, value * ACT[1])
     elif ACT[0] == "prelu" or ACT[0] == "prelu_shared":
         value = tl.where(value > 0.0, value, value * slopes)
+    elif ACT[0] == "times":
+        value *= ACT[1]
     elif ACT[0] == "silu":
         value = value * _sigmoid(value)
     elif ACT[0] == "hardswish":
@@ -90,6 +92,8 @@ def through_activation(gradient: tl.tensor, value: tl.tensor, ACT: tl.constexpr,
     if ACT[0] == "silu":
         gate = _sigmoid(value)
         gradient *= gate * (1.0 + value * (1.0 - gate))
+    elif ACT[0] == "times":
+        gradient *= ACT[1]
     elif ACT[0] == "hardswish":
         gradient = tl.where(value <= -3.0, 0.0, tl.where(value < 3.0, gradient * (value * (1.0 / 3.0) + 0.5), gradient))
     elif ACT[0] == "gelu":

@@ -1,1 +1,1 @@
-"""Batch norm's device code. A feature map is a dense matrix: one row a pixel, one column a channel."""
+"""The norms' device code. A feature map is a dense matrix: one row a pixel, one column a channel."""

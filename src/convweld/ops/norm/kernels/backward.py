@@ -1,4 +1,4 @@
-"""Batch norm backward. With g the gradient at the norm's output: per-channel sums of g and g·(y − mean), a finalize,
+"""A norm backward. With g the gradient at the norm's output: per-channel sums of g and g·(y − mean), a finalize,
 and dy = scale·g + slope·(y − mean) + offset."""
 
 import triton
@@ -7,7 +7,16 @@ import triton.language as tl
 from convweld.ops.common.kernels import aligned, load_tile, narrow, pitch_of, program_tile
 from convweld.ops.elementwise.kernels.activations import activate, through_activation, through_mask
 from convweld.ops.elementwise.kernels.masks import load_mask
-from convweld.ops.norm.kernels.statistics import COUNT, INVERSE_DEVIATION, SCALE, load_norm, normalize, per_channel
+from convweld.ops.norm.kernels.segments import segment_of, table_of
+from convweld.ops.norm.kernels.statistics import (
+    COUNT,
+    INVERSE_DEVIATION,
+    SCALE,
+    load_norm,
+    normalize,
+    per_channel,
+    statistics_of,
+)
 from convweld.ops.norm.kernels.tail import load_scale, load_slopes
 from convweld.runtime.launcher import Unaligned, kernel
 
@@ -60,6 +69,18 @@ def _through_tail(
 
 
 @triton.jit
+def _load_norms(
+    statistics_ptr: tl.tensor, residual_ptr: tl.tensor, segment: tl.tensor, channel: tl.tensor, channels: tl.tensor
+) -> tl.tuple:
+    """This norm's statistics, and the residual's if it has a norm."""
+    norm = load_norm(statistics_of(statistics_ptr, segment, channels), channel, channels)
+    if residual_ptr is None:
+        return norm, norm
+    else:
+        return norm, load_norm(statistics_of(residual_ptr, segment, channels), channel, channels)
+
+
+@triton.jit
 def _store_sums(
     sums_ptr: tl.tensor, part: tl.tensor, channel: tl.tensor, channels: tl.tensor, plain: tl.tensor, centred: tl.tensor
 ) -> None:
@@ -96,6 +117,7 @@ def norm_gradient_sums(
     channels: tl.int32,
     sample_rows: tl.int32,
     parts: tl.int32,
+    BY_SAMPLE: tl.constexpr,
     STAGES: tl.constexpr,
     ACT: tl.constexpr,
     AFTER: tl.constexpr,
@@ -112,12 +134,12 @@ def norm_gradient_sums(
     NORMED: tl.constexpr = residual_statistics_ptr is not None
     channels = aligned(channels, ALIGN)
     part, channel = program_tile(channels, BLOCK_CHANNELS)
-    norm = load_norm(statistics_ptr, channel, channels)
-    residual_norm = load_norm(residual_statistics_ptr, channel, channels) if NORMED else norm
+    segment, place, first, rows = segment_of(part, parts, rows, sample_rows, BY_SAMPLE)
+    norm, residual_norm = _load_norms(statistics_ptr, residual_statistics_ptr, segment, channel, channels)
     slopes = load_slopes(act_slopes_ptr, after_slopes_ptr, channel, channels, ACT, AFTER)
     plain = tl.zeros((BLOCK_ROWS, BLOCK_CHANNELS), tl.float32)
     centred, residual_plain, residual_centred, act_sums, after_sums = plain, plain, plain, plain, plain
-    for start in tl.range(part * BLOCK_ROWS, rows, parts * BLOCK_ROWS, num_stages=STAGES):
+    for start in tl.range(first + place * BLOCK_ROWS, rows, parts * BLOCK_ROWS, num_stages=STAGES):
         row = start + tl.arange(0, BLOCK_ROWS)[:, None]
         at_norm, y, at_add, residual_y, at_slopes = _through_tail(
             gradient_ptr, y_ptr, norm, residual_ptr, residual_norm, sample_scale_ptr, slopes, mask_ptr,
@@ -140,9 +162,25 @@ def norm_gradient_sums(
 
 
 @triton.jit
-def _store_optional(vector_ptr: tl.tensor, channel: tl.tensor, channels: tl.tensor, value: tl.tensor) -> None:
+def store_optional(vector_ptr: tl.tensor, channel: tl.tensor, channels: tl.tensor, value: tl.tensor) -> None:
     if vector_ptr is not None:
         tl.store(vector_ptr + channel, narrow(value, vector_ptr.dtype.element_ty), mask=channel < channels)
+
+
+@triton.jit
+def add_parts(
+    sums_ptr: tl.tensor, parts: tl.tensor, channel: tl.tensor, channels: tl.tensor, BLOCK_PARTS: tl.constexpr
+) -> tl.tuple:
+    """The totals of g and of g·(y − mean), added in a fixed order."""
+    plains = tl.zeros((BLOCK_PARTS, channel.shape[0]), tl.float32)
+    centreds = plains
+    for start in range(0, parts, BLOCK_PARTS):
+        part = start + tl.arange(0, BLOCK_PARTS)[:, None]
+        inside = (part < parts) & (channel[None, :] < channels)
+        at = sums_ptr + part.to(tl.int64) * 2 * channels + channel[None, :]
+        plains += tl.load(at, mask=inside, other=0.0)
+        centreds += tl.load(at + channels, mask=inside, other=0.0)
+    return tl.sum(plains, 0), tl.sum(centreds, 0)
 
 
 @kernel
@@ -158,29 +196,21 @@ def norm_gradient_finalize(
     BLOCK_PARTS: tl.constexpr,
     BLOCK_CHANNELS: tl.constexpr,
 ) -> None:
-    # Adds the parts in a fixed order. Writes the parameters' gradients and the [2, channels] terms, slope and offset.
-    # The terms are linear in the sums, so ranks that share statistics simply add theirs.
+    # Batch norm's. Writes the parameters' gradients and the [2, channels] terms, slope and offset. The terms
+    # are linear in the sums, so ranks that share statistics simply add theirs.
     channel = tl.program_id(0) * BLOCK_CHANNELS + tl.arange(0, BLOCK_CHANNELS)
-    plains = tl.zeros((BLOCK_PARTS, BLOCK_CHANNELS), tl.float32)
-    centreds = tl.zeros((BLOCK_PARTS, BLOCK_CHANNELS), tl.float32)
-    for start in range(0, parts, BLOCK_PARTS):
-        part = start + tl.arange(0, BLOCK_PARTS)[:, None]
-        inside = (part < parts) & (channel[None, :] < channels)
-        at = sums_ptr + part.to(tl.int64) * 2 * channels + channel[None, :]
-        plains += tl.load(at, mask=inside, other=0.0)
-        centreds += tl.load(at + channels, mask=inside, other=0.0)
+    bias_gradient, centred = add_parts(sums_ptr, parts, channel, channels, BLOCK_PARTS)
     scale = per_channel(statistics_ptr, SCALE, channel, channels)
     inverse_deviation = per_channel(statistics_ptr, INVERSE_DEVIATION, channel, channels)
-    bias_gradient = tl.sum(plains, 0)
-    weight_gradient = tl.sum(centreds, 0) * inverse_deviation
-    _store_optional(weight_gradient_ptr, channel, channels, weight_gradient)
-    _store_optional(bias_gradient_ptr, channel, channels, bias_gradient)
+    weight_gradient = centred * inverse_deviation
+    store_optional(weight_gradient_ptr, channel, channels, weight_gradient)
+    store_optional(bias_gradient_ptr, channel, channels, bias_gradient)
     if terms_ptr is not None:
         share = -scale / per_channel(statistics_ptr, COUNT, channel, channels)
-        _store_optional(terms_ptr, channel, channels, share * inverse_deviation * weight_gradient)
-        _store_optional(terms_ptr + channels, channel, channels, share * bias_gradient)
+        store_optional(terms_ptr, channel, channels, share * inverse_deviation * weight_gradient)
+        store_optional(terms_ptr + channels, channel, channels, share * bias_gradient)
         scale = tl.zeros_like(scale)  # the mean takes the convolution's bias away again
-    _store_optional(conv_bias_gradient_ptr, channel, channels, scale * bias_gradient)
+    store_optional(conv_bias_gradient_ptr, channel, channels, scale * bias_gradient)
 
 
 @kernel
@@ -200,15 +230,17 @@ def norm_slope_gradient(
         part = start + tl.arange(0, BLOCK_PARTS)[:, None]
         inside = (part < parts) & (slope[None, :] < slopes)
         totals += tl.load(sums_ptr + part.to(tl.int64) * slopes + slope[None, :], mask=inside, other=0.0)
-    _store_optional(gradient_ptr, slope, slopes, tl.sum(totals, 0))
+    store_optional(gradient_ptr, slope, slopes, tl.sum(totals, 0))
 
 
 @triton.jit
-def load_terms(terms_ptr: tl.tensor, channel: tl.tensor, channels: tl.tensor) -> tl.tuple:
+def load_terms(terms_ptr: tl.tensor, channel: tl.tensor, channels: tl.tensor, segment: tl.tensor = None) -> tl.tuple:
     """Slope and offset. Frozen statistics have none."""
     if terms_ptr is None:
         return (channel,)
     else:
+        if segment is not None:
+            terms_ptr = table_of(terms_ptr, segment, 2, channels)
         return per_channel(terms_ptr, 0, channel, channels), per_channel(terms_ptr, 1, channel, channels)
 
 
@@ -234,19 +266,23 @@ def norm_input_gradient(
     mask_ptr: tl.tensor,
     terms_ptr: tl.tensor,
     residual_terms_ptr: tl.tensor,
+    onto_ptr: tl.tensor,
     y_gradient_ptr: tl.tensor,
     residual_gradient_ptr: tl.tensor,
     activated_ptr: tl.tensor,
     rows: tl.int32,
     channels: tl.int32,
     sample_rows: tl.int32,
+    segments: tl.int32,
+    parts: tl.int32,
+    BY_SAMPLE: tl.constexpr,
     ACT: tl.constexpr,
     AFTER: tl.constexpr,
     BY_CHANNEL: tl.constexpr,
     Y_PITCH: tl.constexpr,
     GRADIENT_PITCH: tl.constexpr,
     OUT_PITCH: tl.constexpr,
-    ACCUMULATES: tl.constexpr,
+    ONTO_PITCH: tl.constexpr,
     ALIGN: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
     BLOCK_CHANNELS: tl.constexpr,
@@ -257,9 +293,9 @@ def norm_input_gradient(
     NORMED: tl.constexpr = residual_statistics_ptr is not None
     channels = aligned(channels, ALIGN)
     part, channel = program_tile(channels, BLOCK_CHANNELS)
-    row = (tl.cdiv(rows, BLOCK_ROWS) - 1 - part) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)[:, None]
-    norm = load_norm(statistics_ptr, channel, channels)
-    residual_norm = load_norm(residual_statistics_ptr, channel, channels) if NORMED else norm
+    segment, place, first, rows = segment_of(segments * parts - 1 - part, parts, rows, sample_rows, BY_SAMPLE)
+    row = first + place * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)[:, None]
+    norm, residual_norm = _load_norms(statistics_ptr, residual_statistics_ptr, segment, channel, channels)
     slopes = load_slopes(act_slopes_ptr, after_slopes_ptr, channel, channels, ACT, AFTER)
     at_norm, y, at_add, residual_y, _ = _through_tail(
         gradient_ptr, y_ptr, norm, residual_ptr, residual_norm, sample_scale_ptr, slopes, mask_ptr,
@@ -267,15 +303,16 @@ def norm_input_gradient(
     )  # fmt: skip
     inside = (row < rows) & (channel < channels)
     offset = row.to(tl.int64) * channels + channel
-    at_y = through_norm(at_norm, y, norm, load_terms(terms_ptr, channel, channels))
+    at_y = through_norm(at_norm, y, norm, load_terms(terms_ptr, channel, channels, segment))
     destination = row.to(tl.int64) * pitch_of(channels, OUT_PITCH) + channel
-    if ACCUMULATES:
-        at_y += tl.load(y_gradient_ptr + destination, mask=inside, other=0.0).to(tl.float32)
+    if onto_ptr is not None:  # the gradient that y has so far, which may lie in the destination
+        at_y += load_tile(onto_ptr, row, channel, inside, pitch_of(channels, ONTO_PITCH))
     tl.store(y_gradient_ptr + destination, narrow(at_y, y_gradient_ptr.dtype.element_ty), mask=inside)
     if activated_ptr is not None:
         activated = narrow(activate(normalize(y, norm), ACT, slopes[0]), activated_ptr.dtype.element_ty)
         tl.store(activated_ptr + offset, activated, mask=inside)
     if residual_gradient_ptr is not None:
         if NORMED:
-            at_add = through_norm(at_add, residual_y, residual_norm, load_terms(residual_terms_ptr, channel, channels))
+            residual_terms = load_terms(residual_terms_ptr, channel, channels, segment)
+            at_add = through_norm(at_add, residual_y, residual_norm, residual_terms)
         tl.store(residual_gradient_ptr + offset, narrow(at_add, residual_gradient_ptr.dtype.element_ty), mask=inside)

@@ -1,4 +1,4 @@
-"""Batch norm forward: moments, finalize, and the pass that applies the norm and its tail."""
+"""A norm forward: moments, batch norm's finalize, and the pass that applies the norm and its tail."""
 
 import triton
 import triton.language as tl
@@ -6,7 +6,17 @@ import triton.language as tl
 from convweld.ops.common.kernels import aligned, load_tile, merge_moments, narrow, pitch_of, program_tile, store_moments
 from convweld.ops.elementwise.kernels.activations import activate, is_flat
 from convweld.ops.elementwise.kernels.masks import store_mask
-from convweld.ops.norm.kernels.statistics import COUNT, INVERSE_DEVIATION, MEAN, SCALE, SHIFT, load_norm, normalize
+from convweld.ops.norm.kernels.segments import segment_of
+from convweld.ops.norm.kernels.statistics import (
+    COUNT,
+    INVERSE_DEVIATION,
+    MEAN,
+    SCALE,
+    SHIFT,
+    load_norm,
+    normalize,
+    statistics_of,
+)
 from convweld.ops.norm.kernels.tail import load_scale, load_slopes
 from convweld.runtime.launcher import Unaligned, kernel
 
@@ -38,7 +48,9 @@ def norm_moments(
     moments_ptr: tl.tensor,
     rows: tl.int32,
     channels: tl.int32,
+    sample_rows: tl.int32,
     parts: tl.int32,
+    BY_SAMPLE: tl.constexpr,
     STAGES: tl.constexpr,
     Y_PITCH: tl.constexpr,
     ALIGN: tl.constexpr,
@@ -51,7 +63,8 @@ def norm_moments(
     channels = aligned(channels, ALIGN)
     part, channel = program_tile(channels, BLOCK_CHANNELS)
     lane = tl.arange(0, BLOCK_ROWS)[:, None]
-    first, jump = part * BLOCK_ROWS, parts * BLOCK_ROWS
+    _, place, first, rows = segment_of(part, parts, rows, sample_rows, BY_SAMPLE)
+    first, jump = first + place * BLOCK_ROWS, parts * BLOCK_ROWS
     origins = _load_rows(y_ptr, first + lane, rows, channel, channels, Y_PITCH)
     means = tl.zeros((BLOCK_ROWS, BLOCK_CHANNELS), tl.float32)
     m2s, steps = means, tl.full((), 1.0, tl.float32)
@@ -70,7 +83,7 @@ def norm_moments(
 
 
 @triton.jit
-def _load_or(vector_ptr: tl.tensor, channel: tl.tensor, inside: tl.tensor, DEFAULT: tl.constexpr) -> tl.tensor:
+def load_or(vector_ptr: tl.tensor, channel: tl.tensor, inside: tl.tensor, DEFAULT: tl.constexpr) -> tl.tensor:
     if vector_ptr is None:
         return tl.full(channel.shape, DEFAULT, tl.float32)
     else:
@@ -82,13 +95,13 @@ def _advance(
     running_ptr: tl.tensor, channel: tl.tensor, inside: tl.tensor, new: tl.tensor, momentum: tl.tensor
 ) -> None:
     # As in cuDNN, a momentum of 1 replaces even an infinity or NaN.
-    old = tl.where(momentum == 1.0, 0.0, _load_or(running_ptr, channel, inside, 0.0))
+    old = tl.where(momentum == 1.0, 0.0, load_or(running_ptr, channel, inside, 0.0))
     advanced = narrow((1.0 - momentum) * old + momentum * new, running_ptr.dtype.element_ty)
     tl.store(running_ptr + channel, advanced, mask=inside)
 
 
 @triton.jit
-def _merge_parts(
+def merge_parts(
     moments_ptr: tl.tensor,
     parts: tl.tensor,
     channel: tl.tensor,
@@ -135,12 +148,12 @@ def norm_finalize(
     # running statistics are used as they are. The convolution leaves its bias out, which only shifts the running mean.
     channel = tl.program_id(0) * BLOCK_CHANNELS + tl.arange(0, BLOCK_CHANNELS)
     inside = channel < channels
-    conv_bias = _load_or(conv_bias_ptr, channel, inside, 0.0)
+    conv_bias = load_or(conv_bias_ptr, channel, inside, 0.0)
     if moments_ptr is None:
-        mean = _load_or(running_mean_ptr, channel, inside, 0.0) - conv_bias
-        variance = _load_or(running_var_ptr, channel, inside, 1.0)
+        mean = load_or(running_mean_ptr, channel, inside, 0.0) - conv_bias
+        variance = load_or(running_var_ptr, channel, inside, 1.0)
     else:
-        count, mean, m2 = _merge_parts(moments_ptr, parts, channel, channels, pitch_of(channels, PITCH), BLOCK_PARTS)
+        count, mean, m2 = merge_parts(moments_ptr, parts, channel, channels, pitch_of(channels, PITCH), BLOCK_PARTS)
         variance = m2 / count
         tl.store(statistics_ptr + COUNT * channels + channel, count, mask=inside)
         if CUMULATIVE:  # every program reads the counter, so the host has advanced it already
@@ -154,8 +167,8 @@ def norm_finalize(
     inverse_deviation = tl.div_rn(tl.full(channel.shape, 1.0, tl.float32), tl.sqrt_rn(variance + eps))
     at = statistics_ptr + channel
     tl.store(at + MEAN * channels, mean, mask=inside)
-    tl.store(at + SCALE * channels, _load_or(weight_ptr, channel, inside, 1.0) * inverse_deviation, mask=inside)
-    tl.store(at + SHIFT * channels, _load_or(bias_ptr, channel, inside, 0.0), mask=inside)
+    tl.store(at + SCALE * channels, load_or(weight_ptr, channel, inside, 1.0) * inverse_deviation, mask=inside)
+    tl.store(at + SHIFT * channels, load_or(bias_ptr, channel, inside, 0.0), mask=inside)
     tl.store(at + INVERSE_DEVIATION * channels, inverse_deviation, mask=inside)
 
 
@@ -172,7 +185,7 @@ def norm_merge(
 ) -> None:
     # All parts as one, from channel `first` of a [3, pitch] table: for ranks to exchange, or for norms to share.
     channel = tl.program_id(0) * BLOCK_CHANNELS + tl.arange(0, BLOCK_CHANNELS)
-    count, mean, m2 = _merge_parts(moments_ptr, parts, channel, channels, channels, BLOCK_PARTS)
+    count, mean, m2 = merge_parts(moments_ptr, parts, channel, channels, channels, BLOCK_PARTS)
     at, inside = merged_ptr + first + channel, channel < channels
     tl.store(at, count, mask=inside)
     tl.store(at + pitch, mean, mask=inside)
@@ -193,6 +206,8 @@ def norm_apply(
     rows: tl.int32,
     channels: tl.int32,
     sample_rows: tl.int32,
+    parts: tl.int32,
+    BY_SAMPLE: tl.constexpr,
     ACT: tl.constexpr,
     AFTER: tl.constexpr,
     BY_CHANNEL: tl.constexpr,
@@ -206,18 +221,21 @@ def norm_apply(
     # eight channels, so it loads their statistics once.
     channels = aligned(channels, ALIGN)
     part, channel = program_tile(channels, BLOCK_CHANNELS)
-    row = part * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)[:, None]
+    segment, place, first, rows = segment_of(part, parts, rows, sample_rows, BY_SAMPLE)
+    row = first + place * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)[:, None]
     inside = (row < rows) & (channel < channels)
     offset = row.to(tl.int64) * channels + channel
     y = load_tile(y_ptr, row, channel, inside, pitch_of(channels, Y_PITCH))
     slopes = load_slopes(act_slopes_ptr, after_slopes_ptr, channel, channels, ACT, AFTER)
-    value = activate(normalize(y, load_norm(statistics_ptr, channel, channels)), ACT, slopes[0])
+    norm = load_norm(statistics_of(statistics_ptr, segment, channels), channel, channels)
+    value = activate(normalize(y, norm), ACT, slopes[0])
     if sample_scale_ptr is not None:
         value *= load_scale(sample_scale_ptr, row, rows, channel, channels, sample_rows, BY_CHANNEL)
     if residual_ptr is not None:
         residual = tl.load(residual_ptr + offset, mask=inside, other=0.0).to(tl.float32)
         if residual_statistics_ptr is not None:
-            residual = normalize(residual, load_norm(residual_statistics_ptr, channel, channels))
+            norm = load_norm(statistics_of(residual_statistics_ptr, segment, channels), channel, channels)
+            residual = normalize(residual, norm)
         value += residual
     destination = row.to(tl.int64) * pitch_of(channels, OUT_PITCH) + channel
     tl.store(out_ptr + destination, narrow(activate(value, AFTER, slopes[1]), out_ptr.dtype.element_ty), mask=inside)

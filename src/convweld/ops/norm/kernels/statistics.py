@@ -3,12 +3,17 @@
 import triton
 import triton.language as tl
 
-# The rows of the float32 [STATISTICS, channels] array that finalize writes for the other kernels.
+from convweld.ops.norm.kernels.segments import table_of
+from convweld.ops.norm.problem import STATISTICS
+
+# The rows of the float32 [STATISTICS, channels] array that finalize writes for the other kernels, one a segment.
 MEAN = tl.constexpr(0)
 SCALE = tl.constexpr(1)  # γ / deviation
 SHIFT = tl.constexpr(2)  # β
 INVERSE_DEVIATION = tl.constexpr(3)
 COUNT = tl.constexpr(4)
+GAP = COUNT  # in its place for a sample, whose count is known: from MEAN to the channel's own mean
+_ROWS = tl.constexpr(STATISTICS)
 
 
 @triton.jit
@@ -24,6 +29,11 @@ def load_norm(statistics_ptr: tl.tensor, channel: tl.tensor, channels: tl.tensor
         per_channel(statistics_ptr, SCALE, channel, channels),
         per_channel(statistics_ptr, SHIFT, channel, channels),
     )
+
+
+@triton.jit
+def statistics_of(statistics_ptr: tl.tensor, segment: tl.tensor, channels: tl.tensor) -> tl.tensor:
+    return table_of(statistics_ptr, segment, _ROWS, channels)
 
 
 @triton.jit
