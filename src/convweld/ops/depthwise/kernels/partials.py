@@ -29,12 +29,18 @@ def sum_lanes(values: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def store_eight(slots_ptr: tl.tensor, inside: tl.tensor, totals: tl.tuple, FIRST: tl.constexpr) -> None:
-    """Sum eight [lanes, channels] tiles over their lanes, in one reduction. Pointers and mask are [channels]."""
+def sum_eight(totals: tl.tuple, FIRST: tl.constexpr) -> tl.tensor:
+    """Eight [lanes, channels] tiles -> [channels, 8], in one reduction."""
     even = tl.join(tl.join(totals[FIRST], totals[FIRST + 4]), tl.join(totals[FIRST + 2], totals[FIRST + 6]))
     odd = tl.join(tl.join(totals[FIRST + 1], totals[FIRST + 5]), tl.join(totals[FIRST + 3], totals[FIRST + 7]))
     sums = sum_lanes(tl.reshape(tl.join(even, odd), (even.shape[0], even.shape[1] * 8)))
-    sums = tl.reshape(sums, (even.shape[1], 8))
+    return tl.reshape(sums, (even.shape[1], 8))
+
+
+@triton.jit
+def store_eight(slots_ptr: tl.tensor, inside: tl.tensor, totals: tl.tuple, FIRST: tl.constexpr) -> None:
+    """Sum eight [lanes, channels] tiles over their lanes. Pointers and mask are [channels]."""
+    sums = sum_eight(totals, FIRST)
     tl.store(slots_ptr[:, None] + tl.arange(0, 8)[None, :], sums, mask=inside[:, None])
 
 

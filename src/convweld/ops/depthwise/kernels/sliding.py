@@ -11,6 +11,7 @@ import triton.language as tl
 from convweld.ops.common.kernels import merge_moments, narrow_in_pairs, store_moments
 from convweld.ops.depthwise.kernels.strips import (
     as_words,
+    load_or_zero,
     load_row,
     load_step,
     locate_strips,
@@ -25,7 +26,7 @@ from convweld.runtime.launcher import kernel
 
 
 @triton.jit
-def _add_filtered(
+def add_filtered(
     totals: tl.tuple, row: tl.tuple, weights: tl.tuple, COLUMNS: tl.constexpr, TILE: tl.constexpr
 ) -> tl.tuple:
     """totals + one input row filtered by one row of weights."""
@@ -54,7 +55,7 @@ def advance(
                 if (age * ROWS.down + index) * ROWS.up + ROWS.phase - phase >= 0:
                     if (age * ROWS.down + index) * ROWS.up + ROWS.phase - phase < ROWS.taps:
                         taps = weights[(age * ROWS.down + index) * ROWS.up + ROWS.phase - phase]
-                        total = _add_filtered(total, rows[index], taps, COLUMNS, TILE)
+                        total = add_filtered(total, rows[index], taps, COLUMNS, TILE)
             updated += (total,)
     return updated
 
@@ -128,14 +129,19 @@ def store_step(
 
 
 @triton.jit
-def _load_constant(
-    pointer: tl.tensor, tap: tl.tensor, block: tl.tensor, channels: tl.tensor, TILE: tl.constexpr
+def load_constant(
+    pointer: tl.tensor,
+    tap: tl.tensor,
+    block: tl.tensor,
+    channels: tl.tensor,
+    TILE: tl.constexpr,
+    UNROLLED: tl.constexpr = False,
 ) -> tl.tensor:
     """One row of a [taps, channels] array, for every lane."""
     channel = block * (TILE.channels // TILE.pack) + tl.arange(0, TILE.channels // TILE.pack)[None, :]
     pitch = channels // TILE.pack
     at = tl.broadcast_to(as_words(pointer, TILE) + tap * pitch + channel, (TILE.lanes, TILE.channels // TILE.pack))
-    return widen(tl.load(at, mask=channel < pitch, other=0), pointer.dtype.element_ty, TILE)
+    return widen(load_or_zero(at, channel < pitch, UNROLLED), pointer.dtype.element_ty, TILE)
 
 
 @triton.jit
@@ -153,7 +159,7 @@ def load_filter(
         taps: tl.tuple = ()
         for tap in tl.static_range(row * COLUMNS.taps, (row + 1) * COLUMNS.taps):
             stored = ROWS.taps * COLUMNS.taps - 1 - tap if REVERSED else tap
-            taps += (_load_constant(weight_ptr, stored, block, channels, TILE),)
+            taps += (load_constant(weight_ptr, stored, block, channels, TILE),)
         weights += (taps,)
     return weights
 
@@ -204,7 +210,7 @@ def depthwise_sliding(
 
     weights = load_filter(weight_ptr, block, channels, ROWS, COLUMNS, TILE, REVERSED)
     zero = tl.zeros((TILE.lanes, TILE.channels), tl.float32)
-    blank = (zero if bias_ptr is None else _load_constant(bias_ptr, 0, block, channels, TILE),) * TILE.width
+    blank = (zero if bias_ptr is None else load_constant(bias_ptr, 0, block, channels, TILE),) * TILE.width
     counts, sums = tl.zeros((TILE.lanes, 1), tl.float32), (zero + float("nan"), zero, zero, zero)  # NaN: no shift yet
 
     for item in range(part, items, parts):

@@ -37,7 +37,7 @@ def _correlate(totals: tl.tuple, row: tl.tuple, dy: tl.tuple, COLUMNS: tl.conste
 
 
 @triton.jit
-def _add_row(total: tl.tensor, row: tl.tuple) -> tl.tensor:
+def add_row(total: tl.tensor, row: tl.tuple) -> tl.tensor:
     for column in tl.static_range(len(row)):
         total += row[column]
     return total
@@ -113,7 +113,7 @@ def depthwise_sliding_weight_gradient(
         for age in tl.static_range(1, ROWS.depth):
             recent += (widen_row(_load_gradient(dy, begin - age, dy_reach, ROWS, COLUMNS, TILE), dtype, TILE),)
             if BIAS:
-                bias = tl.where(segment == 0, _add_row(bias, recent[age - 1]), bias)
+                bias = tl.where(segment == 0, add_row(bias, recent[age - 1]), bias)
         step = begin
         while step < end:
             for _ in tl.static_range(TILE.steps):
@@ -132,7 +132,7 @@ def depthwise_sliding_weight_gradient(
                     row, gradient = inputs[tap % ROWS.down], gradients[tap // ROWS.down]
                     totals += (_correlate(earlier[tap], row, gradient, COLUMNS, TILE),)
                 if BIAS:
-                    bias = _add_row(bias, gradients[0])
+                    bias = add_row(bias, gradients[0])
                 recent = gradients[: ROWS.depth - 1]
                 step += 1
 

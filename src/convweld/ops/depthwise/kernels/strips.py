@@ -11,9 +11,33 @@ ROWS and COLUMNS are `problem.Axis` records, and TILE is a `configs.Strip`. Stri
 import triton
 import triton.language as tl
 
-from convweld.ops.common.kernels import pitch_of
+from convweld.ops.common.kernels import INTERPRETED, on_nvidia, pitch_of
 
 _PREFETCH = tl.constexpr("{ .reg .pred p; setp.ne.b32 p, $2, 0; @p prefetch.global.L2 [$1]; }")
+
+
+@triton.constexpr_function
+def _load_assembly(bits: int) -> str:
+    return f"{{ .reg .pred p; setp.ne.b32 p, $2, 0; mov.b{bits} $0, 0; @p ld.global.b{bits} $0, [$1]; }}"
+
+
+@triton.jit
+def load_or_zero(at: tl.tensor, mask: tl.tensor, UNROLLED: tl.constexpr) -> tl.tensor:
+    """A masked load, of one element a thread if UNROLLED. That is for a kernel with a hundred loads and thousands of
+    multiply-adds. Triton's coalescing pass would take most of a minute over those, so it is shown only assembly."""
+    if INTERPRETED or not UNROLLED or not on_nvidia():
+        return tl.load(at, mask=mask, other=0)
+    else:
+        dtype: tl.constexpr = at.dtype.element_ty
+        CODE: tl.constexpr = _load_assembly(dtype.primitive_bitwidth)
+        operands = [at.to(tl.int64), mask.to(tl.int32)]
+        if dtype.primitive_bitwidth == 16:
+            bits = tl.inline_asm_elementwise(CODE, "=h,l,r", operands, tl.int16, False, 1)
+        elif dtype.primitive_bitwidth == 32:
+            bits = tl.inline_asm_elementwise(CODE, "=r,l,r", operands, tl.int32, False, 1)
+        else:
+            bits = tl.inline_asm_elementwise(CODE, "=l,l,r", operands, tl.int64, False, 1)
+        return bits.to(dtype, bitcast=True)
 
 
 @triton.jit
@@ -26,15 +50,22 @@ def as_words(pointer: tl.tensor, TILE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def halves(words: tl.tensor, dtype: tl.constexpr) -> tl.tuple:
+    """The two 16-bit numbers in each word, in float32."""
+    if dtype == tl.bfloat16:
+        low, high = (words << 16).to(tl.float32, bitcast=True), (words & -0x10000).to(tl.float32, bitcast=True)
+    else:
+        low = words.to(tl.int16).to(dtype, bitcast=True).to(tl.float32)
+        high = (words >> 16).to(tl.int16).to(dtype, bitcast=True).to(tl.float32)
+    return low, high
+
+
+@triton.jit
 def widen(words: tl.tensor, dtype: tl.constexpr, TILE: tl.constexpr) -> tl.tensor:
     if TILE.pack == 1:
         return words.to(tl.float32)
     else:
-        if dtype == tl.bfloat16:
-            low, high = (words << 16).to(tl.float32, bitcast=True), (words & -0x10000).to(tl.float32, bitcast=True)
-        else:
-            low = words.to(tl.int16).to(dtype, bitcast=True).to(tl.float32)
-            high = (words >> 16).to(tl.int16).to(dtype, bitcast=True).to(tl.float32)
+        low, high = halves(words, dtype)
         return tl.reshape(tl.join(low, high), (TILE.lanes, TILE.channels))
 
 
@@ -91,7 +122,13 @@ def strip_of(
 
 @triton.jit
 def load_row(
-    strip: tl.tuple, row: tl.tensor, wanted: tl.tensor, COUNT: tl.constexpr, HALO: tl.constexpr, COLUMNS: tl.constexpr
+    strip: tl.tuple,
+    row: tl.tensor,
+    wanted: tl.tensor,
+    COUNT: tl.constexpr,
+    HALO: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    UNROLLED: tl.constexpr = False,
 ) -> tl.tuple:
     """COUNT columns of one row. The strip starts at most HALO pixels left of the image."""
     start, first, room, column_step, row_step = strip
@@ -101,7 +138,7 @@ def load_row(
         mask = room > column * COLUMNS.dilation
         if column * COLUMNS.dilation < HALO:
             mask &= first >= -column * COLUMNS.dilation
-        values += (tl.load(at + column * column_step, mask=mask, other=0),)
+        values += (load_or_zero(at + column * column_step, mask, UNROLLED),)
     return values
 
 
