@@ -2,7 +2,7 @@
 
 from convweld import nn
 from convweld.fusion.api import explain, fuse, tune, unfuse
-from convweld.ops.depthwise.api import depthwise_conv1d, depthwise_conv2d
+from convweld.ops.depthwise.api import depthwise_conv1d, depthwise_conv2d, depthwise_conv3d
 from convweld.ops.softmax.api import log_softmax, logsumexp, softmax
 from convweld.ops.softmax.cross_entropy.api import cross_entropy
 from convweld.runtime.context import backend, record
@@ -13,6 +13,7 @@ __all__ = [
     "cross_entropy",
     "depthwise_conv1d",
     "depthwise_conv2d",
+    "depthwise_conv3d",
     "explain",
     "fuse",
     "log_softmax",

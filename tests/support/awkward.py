@@ -64,6 +64,12 @@ DEPTHWISE = [
     ((3, 5, 17, 19), 5, (9, 11), 1, "same", 1, HALF),
     ((2, 3, 9, 7), 9, (3, 3), 3, 2, 1, HALF),
 ]
+# The same, in 3-D.
+DEPTHWISE_3D = [
+    ((3, 6, 5, 13, 11), 6, (3, 3, 3), 1, 1, 1, HALF),
+    ((3, 6, 5, 7, 12), 6, (2, 3, 5), 2, "same", 1, HALF),
+    ((2, 3, 4, 9, 7), 9, (3, 2, 3), 3, 2, 1, FLOAT),
+]
 # With their axis: a small matrix, then rows that are resident, streamed, staggered and split, then columns.
 SOFTMAX = [
     ((7, 197), 1), ((3, 5, 7), 1), ((40001, 197), 1), ((531, 20011), 1), ((531, 50257), 1), ((3, 1000003), 1),
@@ -89,6 +95,9 @@ def workload(device):
         for (shape, filters, taps, *geometry, dtype), last in itertools.product(DEPTHWISE, (False, True)):
             x = made(shape, dtype).contiguous(memory_format=torch.channels_last if last else torch.contiguous_format)
             both_ways(cw.depthwise_conv2d(x, made((filters, 1, *taps), dtype), made(filters, dtype), *geometry))
+        for (shape, filters, taps, *geometry, dtype), last in itertools.product(DEPTHWISE_3D, (False, True)):
+            x = made(shape, dtype).to(memory_format=torch.channels_last_3d if last else torch.contiguous_format)
+            both_ways(cw.depthwise_conv3d(x, made((filters, 1, *taps), dtype), made(filters, dtype), *geometry))
         for (shape, axis), op in itertools.product(SOFTMAX, (cw.softmax, cw.logsumexp)):
             both_ways(op(made(shape, HALF), axis))
         for shape in CROSS_ENTROPY:

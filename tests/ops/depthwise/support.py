@@ -6,13 +6,14 @@ import torch
 from torch.nn import functional
 
 from convweld.ops.conv.problem import ConvProblem
-from convweld.ops.depthwise.api import depthwise_conv1d, depthwise_conv2d
+from convweld.ops.depthwise.api import depthwise_conv1d, depthwise_conv2d, depthwise_conv3d
 from convweld.runtime import context
 from convweld.runtime.device import describe
 from tests.support.checks import DEVICE, assert_conforms, ran
 from tests.support.passes import plan_passes
 
 LAYOUTS = {"channels_last": torch.channels_last, "nchw": torch.contiguous_format}
+LAYOUTS_3D = {"channels_last": torch.channels_last_3d, "nchw": torch.contiguous_format}
 
 
 def each_axis(value, axes):
@@ -20,7 +21,7 @@ def each_axis(value, axes):
 
 
 def stock(x, weight, bias=None, stride=1, padding=0, dilation=1):
-    """F.conv1d or F.conv2d, with the padding worked out here and applied beforehand."""
+    """F.conv1d, F.conv2d or F.conv3d, with the padding worked out here and applied beforehand."""
     axes = weight.dim() - 2
     amounts = []
     for side, taps, step, amount, gap in zip(
@@ -33,12 +34,12 @@ def stock(x, weight, bias=None, stride=1, padding=0, dilation=1):
             total = max((math.ceil(side / step) - 1) * step + (taps - 1) * gap + 1 - side, 0)
             amount = (total // 2, total - total // 2)
         amounts[:0] = each_axis(0 if amount == "valid" else amount, 2)
-    convolve = functional.conv1d if axes == 1 else functional.conv2d
+    convolve = (functional.conv1d, functional.conv2d, functional.conv3d)[axes - 1]
     return convolve(functional.pad(x, amounts), weight, bias, stride, 0, dilation, x.shape[-1 - axes])
 
 
 def ours(x, weight, *arguments, **keywords):
-    return (depthwise_conv1d if weight.dim() == 3 else depthwise_conv2d)(x, weight, *arguments, **keywords)
+    return (depthwise_conv1d, depthwise_conv2d, depthwise_conv3d)[weight.dim() - 3](x, weight, *arguments, **keywords)
 
 
 def operands(shape, taps, dtype=torch.float32, layout="nchw", multiplier=1, bias=True):
@@ -48,6 +49,8 @@ def operands(shape, taps, dtype=torch.float32, layout="nchw", multiplier=1, bias
     weight = (torch.randn(filters, 1, *taps, device=DEVICE) * 0.5 + 0.1).to(dtype)
     if len(shape) == 4:
         x = x.contiguous(memory_format=LAYOUTS[layout])
+    if len(shape) == 5:
+        x = x.contiguous(memory_format=LAYOUTS_3D[layout])
     return x, weight, torch.randn(filters, device=DEVICE).to(dtype) if bias else None
 
 

@@ -1,5 +1,6 @@
 """Random geometries against stock PyTorch. The examples are the same in every run."""
 
+import pytest
 import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
@@ -44,6 +45,13 @@ def test_small_kernels(call):
 @given(calls(taps=(8, 10), strides=(1, 1, 2), dtypes=(torch.float16, torch.bfloat16), axes=(2,)))
 def test_large_kernels(call):
     compare(call[0], "triton", "banded", **call[1])
+
+
+@pytest.mark.slow
+@seeded(30)
+@given(calls(taps=(1, 3), strides=(1, 1, 1, 2), multipliers=(1,), axes=(3,)))
+def test_small_kernels_in_3d(call):
+    compare(call[0], "triton", **call[1])
 
 
 @seeded(25)

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from convweld.runtime import context
-from tests.ops.depthwise.support import evaluate, ours, unit_passes
+from tests.ops.depthwise.support import LAYOUTS_3D, evaluate, ours, unit_passes
 from tests.support.targets import assert_compiles
 
 
@@ -29,3 +29,19 @@ def workload():
 def test_compiles(arch):
     names = "sliding sliding_weight_gradient banded banded_weight_gradient bands planes general general_weight_gradient"
     assert assert_compiles(workload, arch) == {f"depthwise_{name}" for name in [*names.split(), "add_parts"]}
+
+
+def workload_3d():
+    """Words of channels, words of columns, single numbers, and the general kernels."""
+    with context.backend("triton"):
+        for layout, width, filters in (("channels_last", 2, 6), ("nchw", 4, 6), ("nchw", 1, 6), ("nchw", 4, 12)):
+            x = empty(2, 6, 5, 2, width).contiguous(memory_format=LAYOUTS_3D[layout])
+            evaluate(
+                ours, (x, empty(filters, 1, 2, 1, 2)), empty(2, filters, 3, 2, width), stride=(2, 1, 1), padding="same"
+            )
+
+
+@pytest.mark.parametrize("arch", ["sm_90", pytest.param("gfx942", marks=pytest.mark.slow)])
+def test_compiles_in_3d(arch):
+    names = "blocked blocked_weight_gradient general general_weight_gradient add_parts"
+    assert assert_compiles(workload_3d, arch) == {f"depthwise_{name}" for name in names.split()}

@@ -43,6 +43,18 @@ def depthwise_conv1d(
     return _convolve(1, x, weight, bias, stride, padding, dilation)
 
 
+def depthwise_conv3d(
+    x: Tensor, weight: Tensor, bias: Tensor | None = None, stride: Sizes = 1, padding: Padding = 0, dilation: Sizes = 1
+) -> Tensor:
+    """`F.conv3d` with as many groups as `x` has channels.
+
+    `x` is (batch, channels, depth, height, width), with or without the batch, and `weight` is (channels × multiplier,
+    1, depth, height, width). `padding` is an integer, one integer or (before, after) pair an axis, "valid", or "same",
+    which gives ceil(size / stride) outputs an axis.
+    """
+    return _convolve(3, x, weight, bias, stride, padding, dilation)
+
+
 def _convolve(axes: int, x: Tensor, weight: Tensor, bias: Tensor | None, *arguments: Any) -> Tensor:
     plain = is_plain(x) and is_plain(weight) and (bias is None or is_plain(bias))
     if not plain:
@@ -70,7 +82,7 @@ def _convolve(axes: int, x: Tensor, weight: Tensor, bias: Tensor | None, *argume
         return _standard(x, weight, bias, found)
 
     passes = plans.cache.get(checks.plan_call, *tensors, found, autocast, None, context.backend)
-    maps, filters = _as_2d(axes, x, weight)
+    maps, filters = _as_planned(axes, x, weight)
     maps = dense(maps, passes.problem.dtype, passes.problem.memory_format)
     if torch.is_grad_enabled() and (
         x.requires_grad or weight.requires_grad or (bias is not None and bias.requires_grad)
@@ -81,13 +93,14 @@ def _convolve(axes: int, x: Tensor, weight: Tensor, bias: Tensor | None, *argume
     return _like_input(axes, y, x)
 
 
-def _as_2d(axes: int, x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+def _as_planned(axes: int, x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+    """With a batch, and with signals as images of one row."""
     x = x if x.dim() == axes + 2 else x.unsqueeze(0)
-    return (x, weight) if axes == 2 else (x.unsqueeze(2), weight.unsqueeze(2))
+    return (x, weight) if axes > 1 else (x.unsqueeze(2), weight.unsqueeze(2))
 
 
 def _like_input(axes: int, y: Tensor, x: Tensor) -> Tensor:
-    y = y if axes == 2 else y.squeeze(2)
+    y = y if axes > 1 else y.squeeze(2)
     return y if x.dim() == axes + 2 else y.squeeze(0)
 
 
@@ -107,12 +120,12 @@ def _standard(x: Tensor, weight: Tensor, bias: Tensor | None, found: Geometry) -
 
 def _traced(x: Tensor, weight: Tensor, bias: Tensor | None, found: Geometry) -> Tensor:
     axes = len(found.stride)
-    maps, filters = _as_2d(axes, x, weight)
-    channels_last = axes == 2 and (
+    maps, filters = _as_planned(axes, x, weight)
+    channels_last = axes > 1 and (
         checks.suggests_channels_last(maps.shape, maps.stride())
         or checks.suggests_channels_last(filters.shape, filters.stride())
     )
-    stride, pairs, dilation = found if axes == 2 else found.as_2d()
-    padding = None if pairs is None else [*pairs[0], *pairs[1]]
+    stride, pairs, dilation = found if axes > 1 else found.as_2d()
+    padding = None if pairs is None else [amount for pair in pairs for amount in pair]
     y = library.depthwise(maps, filters, bias, [*stride], padding, [*dilation], channels_last, state.context.backend)
     return _like_input(axes, y, x)

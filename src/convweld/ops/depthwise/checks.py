@@ -91,7 +91,7 @@ def check(
 
 def _shape_fault(x: Any, weight: Any, bias: Any, found: Geometry) -> str:
     axes = len(found.stride)
-    names = "length" if axes == 1 else "height, width"
+    names = ("length", "height, width", "depth, height, width")[axes - 1]
     if len(x) not in (axes + 1, axes + 2):
         return f"x: expected the shape (batch, channels, {names}), with or without the batch"
     channels, sides = x[-1 - axes], x[-axes:]
@@ -112,9 +112,9 @@ def _is_empty(shape: Any) -> bool:
 
 
 def suggests_channels_last(shape: Any, strides: Any) -> bool:
-    """PyTorch's reading of a 4-D tensor's strides. A convolution is channels-last if its input or its weight is."""
+    """PyTorch's reading of 4-D or 5-D strides. A convolution is channels-last if its input or its weight is."""
     extent = strides[1] * shape[1]
-    for axis in (3, 2, 0):
+    for axis in (*range(len(shape) - 1, 1, -1), 0):
         if strides[1] == 0 or strides[axis] < extent or (axis == 0 and extent == strides[1]):
             return False
         extent = strides[axis] * shape[axis]
@@ -130,7 +130,7 @@ def plan_call(
     channels_last: bool | None,
     requested_backend: str | None,
 ) -> passes.Passes:
-    """Check a call with a batch that is not empty, and plan it in 2-D. `channels_last` None asks for PyTorch's rule."""
+    """Check a call with a batch that is not empty, and plan it. `channels_last` None asks for PyTorch's rule."""
     check(x, weight, bias, found, autocast)
     (shape, strides, dtype, device), (weight_shape, weight_strides, weight_dtype, _) = x, weight
     if len(shape) == len(weight_shape) - 1:
@@ -147,9 +147,9 @@ def plan_call(
         layout="channels_last" if channels_last else "nchw",
         input=tuple(shape),
         weight=tuple(weight_shape),
-        stride=(found.stride[0], found.stride[1]),
-        padding=found.pairs(shape[2:], weight_shape[2:]),  # type: ignore[arg-type]
-        dilation=(found.dilation[0], found.dilation[1]),
+        stride=found.stride,
+        padding=found.pairs(shape[2:], weight_shape[2:]),
+        dilation=found.dilation,
         weight_dtype=weight_dtype,
         weight_strides=gradient_strides(weight_shape, weight_strides),
         bias_dtype=None if bias is None else bias[2],

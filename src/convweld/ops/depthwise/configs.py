@@ -15,7 +15,9 @@ NARROW = 2**30  # counts below this leave room for a tile's overhang in 32 bits
 
 
 def family(problem: DepthwiseProblem) -> str:
-    """Which of "sliding", "banded" and "general" runs every pass of the problem."""
+    """Which of "sliding", "banded", "blocked" and "general" runs every pass of the problem."""
+    if problem.forward.depth is not None:
+        return "blocked" if _fits_blocks(problem) else "general"
     images, filters, height, width = problem.output
     planes = (math.prod(problem.input[2:]), height * width)
     if max(planes) >= NARROW or filters >= 2**20:
@@ -29,22 +31,34 @@ def family(problem: DepthwiseProblem) -> str:
     return "general"
 
 
+def _fits_blocks(problem: DepthwiseProblem) -> bool:
+    """A plane of the filter has to fit in registers. The depth axis is a loop, and may be anything."""
+    rows, columns = problem.forward.rows, problem.forward.columns
+    voxels = [shape[0] * math.prod(shape[2:]) for shape in (problem.input, problem.output)]
+    narrow = max(*voxels, math.prod(problem.weight)) < NARROW and problem.weight[0] < 2**20
+    small = rows.taps * columns.taps <= 121 and _slides(rows) and _slides(columns)
+    return narrow and small and problem.multiplier == 1 and not problem.pitch
+
+
 def _slides(axis: Axis) -> bool:
     return axis.down <= 2 and 1 in (axis.down, axis.dilation) and axis.taps <= 32
 
 
 # By a float16 NCHW filter's taps: the widest image on which cuDNN is faster at any batch size. Measured on Hopper.
-_VENDORS_WIDEST = {(3, 3): 20, (5, 5): 10}
+_VENDORS_WIDEST: dict[tuple[int, ...], int] = {(3, 3): 20, (5, 5): 10}
 _FEWEST_PIXELS = 20_000  # in NCHW a program keeps to one channel, and fewer pixels there leave its lanes idle
 
 
 def vendor_advantages(problem: DepthwiseProblem) -> list[str]:
     if problem.device.kind == "hip":
         return ["the Triton depthwise kernels have not been measured on ROCm"]
-    (batch, channels, height, width), widest = problem.input, _VENDORS_WIDEST.get(problem.weight[2:])
+    widest = _VENDORS_WIDEST.get(problem.weight[2:])
+    if widest is None:
+        return []
+    batch, channels, height, width = problem.input
     # Only these reach cuDNN's kernels for NCHW. PyTorch runs the others on its own, which are slower than ours.
     plain = problem.stride == problem.dilation == (1, 1) and problem.multiplier == 1 and channels >= 32 and width >= 7
-    if widest is None or not plain or problem.dtype != torch.float16 or problem.channels_last:
+    if not plain or problem.dtype != torch.float16 or problem.channels_last:
         return []
     is_small = width <= widest or batch * height * width < _FEWEST_PIXELS
     return ["the vendor is faster on small float16 maps in NCHW"] if is_small else []
@@ -168,6 +182,17 @@ def _sums_lanes(problem: DepthwiseProblem, stage: str) -> bool:
     return stage in ("weight_gradient", "gradients") or (stage == "forward" and problem.moments)
 
 
+def channel_block(problem: DepthwiseProblem, vector: int, flat: bool) -> int:
+    """The channels of a lane, with `vector` of them to a thread."""
+    channels = problem.input[1]
+    if not problem.channels_last:
+        return 1
+    if flat:
+        return math.gcd(channels, 32)
+    # 64 channels, unless they would leave more threads idle than 32.
+    return min(power_of_two(channels), 64 if vector == 2 and -channels % 64 < 32 else 32)
+
+
 def strip(problem: DepthwiseProblem, filtering: Filtering, choice: StripChoice, stage: str) -> Strip:
     columns, channels = filtering.columns, problem.input[1]
     width, first = choice.width * columns.up, 0
@@ -179,12 +204,7 @@ def strip(problem: DepthwiseProblem, filtering: Filtering, choice: StripChoice, 
             first, last = max(columns.lead, 0), min(last, columns.lead + spanned)
 
     flat = problem.channels_last and channels % 64 != 0 and not _sums_lanes(problem, stage)
-    if not problem.channels_last:
-        block = 1
-    elif flat:
-        block = math.gcd(channels, 32)
-    else:  # 64 channels, unless they would leave more threads idle than 32
-        block = min(power_of_two(channels), 64 if choice.vector == 2 and -channels % 64 < 32 else 32)
+    block = channel_block(problem, choice.vector, flat)
     undilated = columns.dilation == filtering.rows.dilation == 1
     return Strip(
         width=width,

@@ -1,7 +1,8 @@
-"""The operators that stand for a 2-D depthwise convolution under torch.compile. They run the same plans as eager calls.
+"""The operators that stand for a depthwise convolution under torch.compile. They run the same plans as eager calls.
 
-`x` arrives in the dtype of the computation. `padding` is (top, bottom, left, right), or None for "same". `backend` is
-the override that was in force when the graph was traced, since backward runs on another thread.
+`x` arrives in the dtype of the computation. It has a batch, and two or three sides. `padding` is the amounts before and
+after each axis in turn, or None for "same". `backend` is the override that was in force when the graph was traced,
+since backward runs on another thread.
 """
 
 from typing import Any
@@ -14,18 +15,19 @@ from convweld.ops.common.tensors import dense
 from convweld.ops.depthwise.autograd import run_backward, run_forward
 from convweld.ops.depthwise.checks import Geometry, described, plan_call
 from convweld.ops.depthwise.passes import Passes
+from convweld.ops.depthwise.problem import memory_format
 from convweld.runtime import plans
 from convweld.runtime.context import state
 
 
 def _geometry(stride: list[int], padding: list[int] | None, dilation: list[int]) -> Geometry:
-    pairs = ((padding[0], padding[1]), (padding[2], padding[3])) if padding else None
+    pairs = tuple(zip(padding[::2], padding[1::2], strict=True)) if padding else None
     return Geometry(tuple(stride), pairs, tuple(dilation))
 
 
 def _empty(like: Tensor, shape: Any, channels_last: bool) -> Tensor:
-    memory_format = torch.channels_last if channels_last else torch.contiguous_format
-    return torch.empty(shape, dtype=like.dtype, device=like.device, memory_format=memory_format)
+    layout = memory_format(len(shape) - 2, channels_last)
+    return torch.empty(shape, dtype=like.dtype, device=like.device, memory_format=layout)
 
 
 def _passes(

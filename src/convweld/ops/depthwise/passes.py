@@ -42,6 +42,7 @@ for _stage in _STAGES:
 for _stage in _STAGES[:3]:
     _register("banded", _stage, covers=partial(_is_of, "banded"), priority=1)
     _register("sliding", _stage, covers=partial(_is_of, "sliding"), priority=2)
+    _register("blocked", _stage, covers=partial(_is_of, "blocked"), priority=3)
 _register("sliding", "gradients", covers=configs.joins_gradients)
 
 

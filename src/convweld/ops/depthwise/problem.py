@@ -1,17 +1,25 @@
-"""The description of a depthwise convolution. A 1-D convolution is a 2-D one of height 1."""
+"""The description of a 2-D or 3-D depthwise convolution. A 1-D convolution is a 2-D one of height 1."""
 
+import math
 from dataclasses import dataclass
 from functools import cached_property
 
 import torch
 
 from convweld.ops.common.sizes import output_sides
-from convweld.ops.common.tensors import Pair, Shape
+from convweld.ops.common.tensors import Pair
 from convweld.ops.elementwise.activations import Activation
 from convweld.runtime.device import Device
 from convweld.runtime.memory import Form, map_form, table_form
 
-Padding = tuple[Pair, Pair]  # (top, bottom), (left, right)
+Shape = tuple[int, ...]  # samples or filters, channels, and two or three sides
+Padding = tuple[Pair, ...]  # before and after, for each axis
+
+
+def memory_format(axes: int, channels_last: bool) -> torch.memory_format:
+    if not channels_last:
+        return torch.contiguous_format
+    return torch.channels_last_3d if axes == 3 else torch.channels_last
 
 
 @dataclass(frozen=True)
@@ -59,6 +67,7 @@ class Filtering:
     rows: Axis
     columns: Axis
     transposed: bool = False
+    depth: Axis | None = None  # None in 2-D
 
 
 @dataclass(frozen=True)
@@ -67,12 +76,12 @@ class DepthwiseProblem:
 
     device: Device
     dtype: torch.dtype
-    layout: str  # "channels_last" or "nchw"
+    layout: str  # "channels_last" or "nchw", at either rank
     input: Shape
     weight: Shape
-    stride: Pair
+    stride: tuple[int, ...]
     padding: Padding
-    dilation: Pair
+    dilation: tuple[int, ...]
     weight_dtype: torch.dtype  # of the weight's gradient, as are the strides
     weight_strides: tuple[int, ...]
     bias_dtype: torch.dtype | None = None  # of the bias's gradient; None without a bias
@@ -87,7 +96,7 @@ class DepthwiseProblem:
 
     @property
     def memory_format(self) -> torch.memory_format:
-        return torch.channels_last if self.channels_last else torch.contiguous_format
+        return memory_format(len(self.stride), self.channels_last)
 
     @property
     def multiplier(self) -> int:
@@ -95,7 +104,7 @@ class DepthwiseProblem:
 
     @property
     def taps(self) -> int:
-        return self.weight[2] * self.weight[3]
+        return math.prod(self.weight[2:])
 
     def written(self, shape: Shape) -> Form:
         """The form of the map that a pass writes."""
@@ -104,8 +113,8 @@ class DepthwiseProblem:
     @property
     def packed_weight(self) -> Form:
         """Our kernels want the filters innermost."""
-        filters, _, _, columns = self.weight
-        return Form(self.weight, (1, filters, columns * filters, filters), self.dtype)
+        filters, _, *taps = self.weight
+        return Form(self.weight, (1, filters, *table_form(*taps, filters).strides[:-1]), self.dtype)
 
     @property
     def weight_gradient(self) -> Form:
@@ -113,20 +122,21 @@ class DepthwiseProblem:
 
     @cached_property
     def output(self) -> Shape:
-        height, width = output_sides(self.input[2:], self.weight[2:], self.stride, self.padding, self.dilation)
-        return self.input[0], self.weight[0], height, width
+        sides = output_sides(self.input[2:], self.weight[2:], self.stride, self.padding, self.dilation)
+        return self.input[0], self.weight[0], *sides
 
     @cached_property
     def forward(self) -> Filtering:
-        rows, columns = (
+        *depth, rows, columns = (
             Axis(taps, stride, 1, dilation if taps > 1 else 1, padding[0])
             for taps, stride, dilation, padding in zip(
                 self.weight[2:], self.stride, self.dilation, self.padding, strict=True
             )
         )
-        return Filtering(self.input, self.output, rows, columns)
+        return Filtering(self.input, self.output, rows, columns, depth=depth[0] if depth else None)
 
     @cached_property
     def data_gradient(self) -> Filtering:
         rows, columns = self.forward.rows.transposed(), self.forward.columns.transposed()
-        return Filtering(self.output, self.input, rows, columns, transposed=True)
+        depth = self.forward.depth and self.forward.depth.transposed()
+        return Filtering(self.output, self.input, rows, columns, transposed=True, depth=depth)

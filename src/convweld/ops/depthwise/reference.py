@@ -13,9 +13,9 @@ from convweld.ops.depthwise.problem import DepthwiseProblem
 
 
 def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, stride: Any, padding: Any, dilation: Any) -> Tensor:
-    """A 1-D or 2-D depthwise convolution, with one entry an axis in `stride`, `padding` and `dilation`."""
+    """A depthwise convolution of any rank, with one entry an axis in `stride`, `padding` and `dilation`."""
     x, even = vendor.pad_uneven(x, padding)
-    convolution: Any = functional.conv1d if len(padding) == 1 else functional.conv2d
+    convolution: Any = (functional.conv1d, functional.conv2d, functional.conv3d)[len(padding) - 1]
     geometry = (stride, even, dilation, x.shape[-1 - len(padding)])
     if might_hang(x):
         return in_float32(lambda *operands: convolution(*operands, *geometry), x, weight, bias)
@@ -34,4 +34,4 @@ def gradients(
     operands = [tensor.float() for tensor in operands] if might_hang(operands[0]) else operands
     dx, dw, _ = torch.ops.aten.convolution_backward(*operands, None, *geometry, mask)
     dx = vendor.crop(problem, dx, even) if needed[0] else None
-    return dx, dw if needed[1] else None, dy.sum((0, 2, 3)) if needed[2] else None
+    return dx, dw if needed[1] else None, vendor.channel_sums(dy) if needed[2] else None

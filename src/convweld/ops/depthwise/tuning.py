@@ -2,12 +2,13 @@
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
 from convweld.ops.common.scratch import Scratch, rounding, with_merged_moments
+from convweld.ops.common.tensors import Shape
 from convweld.ops.depthwise import choice, configs
 from convweld.ops.depthwise.launch import sliding
 from convweld.ops.depthwise.problem import DepthwiseProblem
@@ -16,15 +17,16 @@ from convweld.runtime.tuner import Trial
 
 def _operands(problem: DepthwiseProblem, stage: str, device: torch.device) -> Sequence[Tensor | None]:
     scratch, dtype, (filters, _, rows, columns) = Scratch(device), problem.dtype, problem.weight
+    source, target = cast(Shape, problem.input), cast(Shape, problem.output)  # only 2-D is tuned
     if stage == "weight_gradient":  # small, so that a sum over many pixels stays within float16
-        return scratch.map(problem.input, dtype), scratch.map(problem.output, dtype, deviation=2**-5)
+        return scratch.map(source, dtype), scratch.map(target, dtype, deviation=2**-5)
     w = scratch.table(1, rows, columns, filters, dtype=dtype).permute(3, 0, 1, 2)
     if stage == "gradients":
-        return scratch.map(problem.input, dtype), scratch.map(problem.output, dtype, deviation=2**-5), w
+        return scratch.map(source, dtype), scratch.map(target, dtype, deviation=2**-5), w
     if stage == "data_gradient":
-        return scratch.map(problem.output, dtype), w, scratch.map(problem.input, dtype) if problem.accumulates else None
+        return scratch.map(target, dtype), w, scratch.map(source, dtype) if problem.accumulates else None
     bias = None if problem.bias_dtype is None else scratch.table(filters, dtype=dtype)
-    return scratch.map(problem.input, dtype, mean=0.5), w, bias
+    return scratch.map(source, dtype, mean=0.5), w, bias
 
 
 def _as_they_are(*results: Any) -> Any:

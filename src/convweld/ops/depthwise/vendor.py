@@ -24,13 +24,18 @@ def pad_uneven(x: Tensor, padding: Any) -> tuple[Tensor, list[int]]:
 
 def geometry(problem: DepthwiseProblem, even: list[int]) -> tuple[Any, ...]:
     """The arguments of `torch.convolution` that follow its tensors."""
-    return problem.stride, even, problem.dilation, False, (0, 0), problem.input[1]
+    return problem.stride, even, problem.dilation, False, (0,) * len(even), problem.input[1]
 
 
 def crop(problem: DepthwiseProblem, padded: Tensor, even: list[int]) -> Tensor:
     """Undo `pad_uneven`."""
-    top, left = problem.padding[0][0] - even[0], problem.padding[1][0] - even[1]
-    return padded.narrow(2, top, problem.input[2]).narrow(3, left, problem.input[3])
+    for axis, (before, _) in enumerate(problem.padding):
+        padded = padded.narrow(2 + axis, before - even[axis], problem.input[2 + axis])
+    return padded
+
+
+def channel_sums(dy: Tensor) -> Tensor:
+    return dy.sum((0, *range(2, dy.dim())))
 
 
 def _widened(run: Callable[..., Tensor], dtype: torch.dtype | None, *operands: Tensor | None) -> Tensor:
@@ -91,4 +96,4 @@ def weight_gradient(problem: DepthwiseProblem, native: bool = False) -> Plan:
 
 
 def bias_gradient(problem: DepthwiseProblem, native: bool = False) -> Plan:
-    return _plan(problem, native, lambda dy: dy.sum((0, 2, 3)).to(problem.bias_dtype), ("dy",), ("db",))
+    return _plan(problem, native, lambda dy: channel_sums(dy).to(problem.bias_dtype), ("dy",), ("db",))

@@ -2,6 +2,9 @@
 
 Tiles are [pixels, channels], with one channel in NCHW. ROWS and COLUMNS are `problem.Axis` records. Pixels are
 counted in 64 bits where WIDE says that 32 are too few; addresses always are.
+
+A 3-D map goes as a tall 2-D one, plane below plane, and so does its filter. DEPTH and the heights of one plane are None
+in 2-D, which is why those have no type of number.
 """
 
 import triton
@@ -44,6 +47,25 @@ def input_of(output: tl.tensor, tap: tl.tensor, size: tl.tensor, AXIS: tl.conste
     return spread // AXIS.up, (spread >= 0) & (spread % AXIS.up == 0) & (spread // AXIS.up < size)
 
 
+@triton.jit
+def _input_row(
+    row: tl.tensor,
+    tap: tl.tensor,
+    height: tl.tensor,
+    source_plane_height: tl.tensor,
+    target_plane_height: tl.tensor,
+    DEPTH: tl.constexpr,
+    ROWS: tl.constexpr,
+) -> tl.tuple:
+    """`input_of` for rows, which in 3-D are counted through all the planes."""
+    if DEPTH is None:
+        return input_of(row, tap, height, ROWS)
+    else:
+        plane, in_depth = input_of(row // target_plane_height, tap // ROWS.taps, height // source_plane_height, DEPTH)
+        within, in_plane = input_of(row % target_plane_height, tap % ROWS.taps, source_plane_height, ROWS)
+        return plane * source_plane_height + within, in_depth & in_plane
+
+
 @kernel
 def depthwise_general(
     source_ptr: tl.tensor,
@@ -56,6 +78,9 @@ def depthwise_general(
     source_width: tl.int64,
     target_height: tl.int64,
     target_width: tl.int64,
+    source_plane_height: tl.tensor,
+    target_plane_height: tl.tensor,
+    DEPTH: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     FAN_OUT: tl.constexpr,
@@ -70,6 +95,7 @@ def depthwise_general(
     BLOCK_CHANNELS: tl.constexpr,
 ) -> None:
     """Forward, where FAN_OUT targets share a source channel, or the data gradient, where a target sums FAN_IN."""
+    TAP_ROWS: tl.constexpr = ROWS.taps if DEPTH is None else DEPTH.taps * ROWS.taps
     channels = aligned(channels, ALIGN)
     source_channels = channels * FAN_IN // FAN_OUT
     source_height, source_width = _count(source_height, WIDE), _count(source_width, WIDE)
@@ -86,15 +112,17 @@ def depthwise_general(
         filter_index = channel * FAN_IN + member
         pixels = source_height * source_width
         plane_ptr = source_ptr + _plane(image, filter_index // FAN_OUT, source_channels, pixels, CHANNELS_LAST)
-        for row_tap in range(ROWS.taps):
-            source_row, row_inside = input_of(row, row_tap, source_height, ROWS)
+        for row_tap in range(TAP_ROWS):
+            source_row, row_inside = _input_row(
+                row, row_tap, source_height, source_plane_height, target_plane_height, DEPTH, ROWS
+            )
             row_total = tl.zeros_like(total)
             for column_tap in tl.range(COLUMNS.taps, loop_unroll_factor=UNROLL):
                 source_column, column_inside = input_of(column, column_tap, source_width, COLUMNS)
                 at = plane_ptr + _pixel(source_row * source_width + source_column, source_channels, CHANNELS_LAST)
                 value = tl.load(at, mask=inside & row_inside & column_inside, other=0.0)
                 tap = row_tap * COLUMNS.taps + column_tap
-                stored = ROWS.taps * COLUMNS.taps - 1 - tap if REVERSED else tap
+                stored = TAP_ROWS * COLUMNS.taps - 1 - tap if REVERSED else tap
                 weight_at = weight_ptr + stored * (channels * FAN_IN).to(tl.int64) + filter_index
                 weight = tl.load(weight_at, mask=channel < channels, other=0.0)
                 row_total += value.to(tl.float32) * weight.to(tl.float32)
@@ -119,6 +147,9 @@ def depthwise_general_weight_gradient(
     target_height: tl.int64,
     target_width: tl.int64,
     parts: tl.int32,
+    source_plane_height: tl.tensor,
+    target_plane_height: tl.tensor,
+    DEPTH: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     FAN_OUT: tl.constexpr,
@@ -130,6 +161,7 @@ def depthwise_general_weight_gradient(
     BLOCK_CHANNELS: tl.constexpr,
 ) -> None:
     """A program sums eight taps. Without `x_ptr` it sums dy alone, into slot 0: the gradient of the bias."""
+    TAP_ROWS: tl.constexpr = ROWS.taps if DEPTH is None else DEPTH.taps * ROWS.taps
     channels = aligned(channels, ALIGN)
     source_channels = channels // FAN_OUT
     source_height, source_width = _count(source_height, WIDE), _count(source_width, WIDE)
@@ -157,10 +189,12 @@ def depthwise_general_weight_gradient(
             earlier, totals = totals, ()
             for index in tl.static_range(8):
                 tap = first_tap + index
-                source_row, row_inside = input_of(row, tap // COLUMNS.taps, source_height, ROWS)
+                source_row, row_inside = _input_row(
+                    row, tap // COLUMNS.taps, source_height, source_plane_height, target_plane_height, DEPTH, ROWS
+                )
                 source_column, column_inside = input_of(column, tap % COLUMNS.taps, source_width, COLUMNS)
                 at = x_ptr + plane + _pixel(source_row * source_width + source_column, source_channels, CHANNELS_LAST)
-                wanted = inside & row_inside & column_inside & (tap < ROWS.taps * COLUMNS.taps)
+                wanted = inside & row_inside & column_inside & (tap < TAP_ROWS * COLUMNS.taps)
                 totals += (earlier[index] + dy * tl.load(at, mask=wanted, other=0.0).to(tl.float32),)
     slots_ptr = partial_ptr + (part.to(tl.int64) * channels + channel) * SLOTS + first_tap
     store_eight(slots_ptr, channel < channels, totals, 0)

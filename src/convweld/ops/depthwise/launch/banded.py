@@ -5,7 +5,6 @@ from functools import partial
 from typing import Any
 
 from convweld.ops.common.sizes import alignment, ceil_div, divider, power_of_two
-from convweld.ops.common.tensors import Shape
 from convweld.ops.depthwise import configs
 from convweld.ops.depthwise.kernels.banded import (
     depthwise_banded,
@@ -15,7 +14,7 @@ from convweld.ops.depthwise.kernels.banded import (
 )
 from convweld.ops.depthwise.kernels.records import constants
 from convweld.ops.depthwise.launch.shared import Work, add_parts, filtered_data_gradient, filtered_forward
-from convweld.ops.depthwise.problem import DepthwiseProblem, Filtering
+from convweld.ops.depthwise.problem import DepthwiseProblem, Filtering, Shape
 from convweld.runtime.launcher import Launch
 from convweld.runtime.memory import table_form
 from convweld.runtime.steps import Plan, Step

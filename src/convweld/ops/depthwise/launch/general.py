@@ -16,16 +16,20 @@ from convweld.runtime.steps import Plan, Step
 
 def _arguments(problem: DepthwiseProblem, filtering: Filtering) -> tuple[int, int, dict[str, Any]]:
     """How many blocks of pixels and of channels there are, and the arguments that both kernels take."""
-    images, channels, height, width = filtering.target
+    images, channels, *_, width = filtering.target
+    height = math.prod(filtering.target[2:-1])
     pixels = images * height * width
     block_pixels, block_channels = configs.general_block(problem, channels)
     arguments = {
         "images": images,
         "channels": channels,
-        "source_height": filtering.source[2],
-        "source_width": filtering.source[3],
+        "source_height": math.prod(filtering.source[2:-1]),
+        "source_width": filtering.source[-1],
         "target_height": height,
         "target_width": width,
+        "source_plane_height": filtering.source[-2] if filtering.depth else None,
+        "target_plane_height": filtering.target[-2] if filtering.depth else None,
+        "DEPTH": constants(filtering.depth) if filtering.depth else None,
         "ROWS": constants(filtering.rows),
         "COLUMNS": constants(filtering.columns),
         "FAN_OUT": 1 if filtering.transposed else problem.multiplier,
@@ -44,7 +48,7 @@ def _filter(problem: DepthwiseProblem, filtering: Filtering, source: str, target
     launch = Launch(
         depthwise_general, problem.device, (pixel_blocks * channel_blocks,), **arguments,
         FAN_IN=problem.multiplier if filtering.transposed else 1, REVERSED=filtering.transposed,
-        OUT_PITCH=problem.pitch, UNROLL=problem.weight[3] if problem.weight[3] <= 7 else 4,
+        OUT_PITCH=problem.pitch, UNROLL=problem.weight[-1] if problem.weight[-1] <= 7 else 4,
     )  # fmt: skip
     return [Step(launch, (source, "w", "bias", target))], {}
 

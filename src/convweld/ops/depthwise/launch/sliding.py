@@ -4,7 +4,6 @@ from dataclasses import replace
 from typing import Any
 
 from convweld.ops.common.sizes import ceil_div
-from convweld.ops.common.tensors import Shape
 from convweld.ops.depthwise import configs
 from convweld.ops.depthwise.choice import strip as chosen_strip
 from convweld.ops.depthwise.kernels.records import constants
@@ -12,7 +11,7 @@ from convweld.ops.depthwise.kernels.sliding import depthwise_sliding
 from convweld.ops.depthwise.kernels.sliding_both import depthwise_sliding_gradients
 from convweld.ops.depthwise.kernels.sliding_weight import depthwise_sliding_weight_gradient
 from convweld.ops.depthwise.launch.shared import add_parts
-from convweld.ops.depthwise.problem import Axis, DepthwiseProblem, Filtering
+from convweld.ops.depthwise.problem import Axis, DepthwiseProblem, Filtering, Shape
 from convweld.runtime.launcher import Launch
 from convweld.runtime.memory import table_form
 from convweld.runtime.steps import Plan, Step
