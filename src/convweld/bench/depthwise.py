@@ -1,7 +1,8 @@
 """Depthwise convolution, forward plus both gradients, beside PyTorch in both layouts with `cudnn.benchmark` on."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -13,6 +14,18 @@ from convweld.runtime.context import record
 
 LAYOUTS = {"channels_last": torch.channels_last, "nchw": torch.contiguous_format}
 _TOLERANCE = {"bfloat16": 4e-3, "float16": 5e-4, "float32": 2e-5}  # twice a rounding; in float32, a long sum's drift
+
+
+Operands = tuple[Tensor, Tensor, Tensor]
+
+
+class Layer(Protocol):
+    """A case of any rank."""
+
+    @property
+    def dtype(self) -> str: ...
+    @property
+    def geometry(self) -> dict[str, Any]: ...
 
 
 class Case(NamedTuple):
@@ -60,7 +73,7 @@ CASES = (
 _QUICK = (CASES[3], CASES[12])
 
 
-def operands(case: Case, layout: str, device: str = "cuda") -> tuple[Tensor, Tensor, Tensor]:
+def operands(case: Case, layout: str, device: str = "cuda") -> Operands:
     """Input, weight and incoming gradient: the same values in either layout."""
     generator = None if device == "meta" else torch.Generator(device).manual_seed(0)
     filters, side = case.channels * case.multiplier, (case.side - case.kernel % 2) // case.stride + 1
@@ -76,26 +89,30 @@ def operands(case: Case, layout: str, device: str = "cuda") -> tuple[Tensor, Ten
 
 
 def _stock(x: Tensor, weight: Tensor, **geometry: Any) -> Tensor:
-    return functional.conv2d(x, weight, groups=x.shape[1], **geometry)
+    convolution: Any = functional.conv2d if x.dim() == 4 else functional.conv3d
+    return convolution(x, weight, groups=x.shape[1], **geometry)
 
 
-def step(convolve: Callable[..., Tensor], case: Case, x: Tensor, weight: Tensor, dy: Tensor) -> tuple[Tensor, ...]:
+def step(convolve: Callable[..., Tensor], case: Layer, x: Tensor, weight: Tensor, dy: Tensor) -> tuple[Tensor, ...]:
     leaves = (x.detach().requires_grad_(), weight.detach().requires_grad_())
     y = convolve(*leaves, **case.geometry)
     return y, *torch.autograd.grad(y, leaves, dy)
 
 
-def _time(convolve: Callable[..., Tensor], case: Case, tensors: tuple[Tensor, Tensor, Tensor], repeats: int) -> float:
+def _time(convolve: Callable[..., Tensor], case: Layer, tensors: Operands, repeats: int) -> float:
     return round(timing.autograd_time(lambda: step(convolve, case, *tensors), repeats), 1)
 
 
-def measure(case: Case, repeats: int = 11) -> dict[str, Any]:
-    exact = step(_stock, case, *(tensor.double() for tensor in operands(case, "nchw")))
-    row: dict[str, Any] = case._asdict()
+def beside_pytorch(
+    convolve: Callable[..., Tensor], case: Layer, in_layout: Callable[[str], Operands], repeats: int
+) -> dict[str, Any]:
+    """In each layout, check our results against float64, and then time both sides."""
+    exact = step(_stock, case, *(tensor.double() for tensor in in_layout("nchw")))
+    row: dict[str, Any] = {}
     for layout in LAYOUTS:
-        tensors = operands(case, layout)
+        tensors = in_layout(layout)
         with record() as calls:
-            found = step(depthwise_conv2d, case, *tensors)
+            found = step(convolve, case, *tensors)
         error = max(map(results.relative_error, found, exact))
         if calls[0].backend == "triton" and not error <= _TOLERANCE[case.dtype]:
             raise RuntimeError(f"depthwise convolution is off by {error:.2g} on {case} in {layout}")
@@ -104,10 +121,14 @@ def measure(case: Case, repeats: int = 11) -> dict[str, Any]:
         row[layout] = {
             "backend": calls[0].backend,
             "error": error,
-            "convweld_us": _time(depthwise_conv2d, case, tensors, repeats),
+            "convweld_us": _time(convolve, case, tensors, repeats),
             "pytorch_us": _time(_stock, case, tensors, repeats),
         }
     return row
+
+
+def measure(case: Case, repeats: int = 11) -> dict[str, Any]:
+    return case._asdict() | beside_pytorch(depthwise_conv2d, case, partial(operands, case), repeats)
 
 
 def run(command: str, quick: bool = False) -> dict[str, Any]:
@@ -118,7 +139,7 @@ def run(command: str, quick: bool = False) -> dict[str, Any]:
     return results.report("depthwise", command, rows, copy_bytes_per_us=round(timing.copy_bandwidth()))
 
 
-def _speed_up(row: dict[str, Any], layout: str) -> float:
+def speed_up(row: dict[str, Any], layout: str) -> float:
     """Over PyTorch in whichever layout is faster for it."""
     return min(row[name]["pytorch_us"] for name in LAYOUTS) / row[layout]["convweld_us"]
 
@@ -129,24 +150,28 @@ def _name(row: dict[str, Any]) -> str:
     return ", ".join([shape, f"{row['kernel']}×{row['kernel']}", *options, row["dtype"]])
 
 
-def table(report: dict[str, Any]) -> str:
+def layers_table(report: dict[str, Any], name: Callable[[dict[str, Any]], str], contiguous: str) -> str:
+    """A line a case. `contiguous` is what the contiguous layout is called at this rank."""
     header = ["Input, kernel", "Family", "Floor, µs"]
-    for layout in ("Channels-last", "NCHW"):
+    for layout in ("Channels-last", contiguous):
         header += [f"{layout}: PyTorch, µs", "convweld, µs", "Speed-up"]
     lines = []
     for row in report["rows"]:
-        line = [_name(row), row["kernel_family"], f"{row['bytes'] / report['copy_bytes_per_us']:.0f}"]
+        line = [name(row), row["kernel_family"], f"{row['bytes'] / report['copy_bytes_per_us']:.0f}"]
         for layout in LAYOUTS:
             theirs, ours = row[layout]["pytorch_us"], row[layout]["convweld_us"]
             line += [f"{theirs:.0f}", f"{ours:.0f}", f"{theirs / ours:.1f}×"]
         lines.append(line)
+    return results.markdown(report, header, lines)
 
+
+def table(report: dict[str, Any]) -> str:
     plain = [row for row in report["rows"] if row["dtype"] != "float32" and row["dilation"] == row["multiplier"] == 1]
     summary = []
-    if small := [_speed_up(row, "channels_last") for row in plain if row["kernel"] <= 7]:
+    if small := [speed_up(row, "channels_last") for row in plain if row["kernel"] <= 7]:
         summary.append(f"kernels 3 to 7 in channels-last, {results.geometric_mean(small):.2f}× (geometric mean)")
     if large := [row for row in plain if row["kernel"] >= 13]:
-        last, first = (min(_speed_up(row, layout) for row in large) for layout in LAYOUTS)
+        last, first = (min(speed_up(row, layout) for row in large) for layout in LAYOUTS)
         summary.append(f"kernels 13 to 31, at least {first:.1f}× in NCHW and {last:.1f}× in channels-last")
     lead = f"Over PyTorch's better layout, in 16 bits, undilated and with one filter a channel: {'; '.join(summary)}."
-    return "\n\n".join([lead] * bool(summary) + [results.markdown(report, header, lines)])
+    return "\n\n".join([lead] * bool(summary) + [layers_table(report, _name, "NCHW")])

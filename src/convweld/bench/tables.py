@@ -15,6 +15,7 @@ _SUITES = (
     "cross_entropy",
     "group_norm",
     "depthwise",
+    "depthwise_3d",
     "depthwise_sweep",
     "profile",
     "jobs",

@@ -105,6 +105,12 @@ def depthwise(quick: Quick = False, out: Out = None) -> None:
 
 
 @app.command()
+def depthwise_3d(quick: Quick = False, out: Out = None) -> None:
+    """Time 3-D depthwise convolution. Needs a GPU."""
+    _run_op_suite("depthwise-3d", quick, out)
+
+
+@app.command()
 def depthwise_sweep(quick: Quick = False, out: Out = None) -> None:
     """Look for a depthwise convolution on which PyTorch is faster. Needs a GPU."""
     _run_op_suite("depthwise-sweep", quick, out)

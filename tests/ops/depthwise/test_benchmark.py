@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from convweld.bench import depthwise, depthwise_sweep, results
+from convweld.bench import depthwise, depthwise_3d, depthwise_sweep, results
 from tests.support.targets import DEVICES
 
 
@@ -25,10 +25,32 @@ def test_the_summary_is_over_pytorchs_better_layout():
     assert "| 1×8×9×9, 3×3, float32 | sliding | 30 | 100 | 200 | 0.5× |" in table
 
 
-def test_no_gpu_is_said_plainly(monkeypatch):
+def test_the_3d_summary_is_over_cubic_filters_and_pytorchs_better_layout():
+    rows = [
+        row(depthwise_3d.Case((1, 8, 9, 9, 9), (3, 3, 3), (1, 2, 2)), (200, 100), (900, 200)),
+        row(depthwise_3d.Case((1, 8, 9, 9, 9), (7, 7, 7)), (900, 100), (800, 200)),
+        row(depthwise_3d.Case((1, 8, 9, 9, 9), (5, 1, 1)), (100, 200), (100, 200)),
+    ]
+    table = depthwise_3d.table(results.report("depthwise_3d", "command", rows, copy_bytes_per_us=100))
+    assert "4.00× in channels-last and 2.00× in NCDHW" in table
+    assert "| 1×8×9×9×9, 3×3×3, stride 1×2×2, bfloat16 | sliding | 30 | 200 | 100 | 2.0× |" in table
+
+
+def test_the_3d_benchmark_can_list_its_kernels_before_it_runs():
+    listed = {launch.kernel.__name__ for launch, _ in depthwise_3d.launches(depthwise_3d.CASES, DEVICES["sm_90"])}
+    assert listed == {"depthwise_blocked", "depthwise_blocked_weight_gradient", "depthwise_add_parts"}
+
+
+@pytest.mark.gpu
+def test_a_quick_3d_run():
+    assert "geometric mean" in depthwise_3d.table(depthwise_3d.run("command", quick=True))
+
+
+@pytest.mark.parametrize("suite", [depthwise, depthwise_3d])
+def test_no_gpu_is_said_plainly(suite, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     with pytest.raises(RuntimeError, match="needs a GPU"):
-        depthwise.run("command")
+        suite.run("command")
 
 
 @pytest.mark.gpu
