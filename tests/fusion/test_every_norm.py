@@ -225,3 +225,21 @@ def test_a_second_derivative_and_the_users_own_compiler(build):
             found = step(fused, inputs, forward=torch.compile(fused, backend="aot_eager", fullgraph=True))
     torch.testing.assert_close(found, step(model, inputs), rtol=1e-4, atol=1e-4)
     assert backends(calls, "group_norm") | backends(calls, "layer_norm") == {"triton"}
+
+
+@pytest.mark.parametrize("channels_last", [True, False])
+def test_a_depthwise_volume_between_fused_layers(channels_last):
+    layers = nn.Conv3d(8, 8, 1), nn.Conv3d(8, 8, 3, padding=1, groups=8), nn.GroupNorm(2, 8), nn.Conv3d(8, 8, 1)
+    calls = assert_step_conforms(
+        randomized(nn.Sequential(*layers)), feature_map(2, 8, 3, 4, 5, channels_last=channels_last)
+    )
+    assert_ours(calls, "depthwise", "group_norm")
+
+
+def test_explain_names_each_norm_and_counts_only_batch_norms_in_two_dimensions():
+    model = nn.Sequential(nn.Conv3d(1, 8, 3), nn.InstanceNorm3d(8), nn.ReLU(), nn.Conv3d(8, 8, 3), nn.BatchNorm3d(8))
+    report = cw.explain(model)
+    assert (report.norms, report.fused_norms) == (0, 0)
+    assert "0 1 3 4: conv, instance norm, relu, conv, norm" in str(report)
+    assert "block.0 block.2: conv, layer norm" in str(cw.explain(CNBlock(8, 0.5, 0.0)))
+    assert "Left to stock" not in str(cw.explain(nn.GroupNorm(2, 8), feature_map(2, 8, 3, 3).cpu()))

@@ -2,6 +2,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torchvision.models.convnext import LayerNorm2d
 from torchvision.models.resnet import Bottleneck
 from torchvision.ops import FrozenBatchNorm2d
 
@@ -71,6 +72,21 @@ def between_layers():
 def test_compiles_what_runs_between_layers(arch):
     expected = {"slice_move", "resample", "max_pool", "max_pool_input_gradient", "bias_apply", "bias_gradient"}
     assert assert_compiles(between_layers, arch) >= expected
+
+
+def other_norms():
+    """An instance norm with running statistics, ten channels a group, and layer norms."""
+    norms = nn.InstanceNorm2d(320, affine=True, track_running_stats=True), nn.GroupNorm(32, 320)
+    run(nn.Sequential(*norms, nn.SiLU()).to(HALF), blank(8, 320, 64, 64))
+    for channels in 96, 768:
+        layers = nn.Conv2d(8, channels, 1), LayerNorm2d(channels), nn.GELU()
+        run(nn.Sequential(*layers).to(HALF), blank(256, 8, 14, 14))
+
+
+@pytest.mark.parametrize("arch", ["sm_86", pytest.param("sm_90", marks=pytest.mark.slow)])
+def test_compiles_the_other_norms(arch):
+    by_sample = {"norm_sample_finalize", "norm_sample_gradient_finalize", "norm_parameter_gradients"}
+    assert assert_compiles(other_norms, arch) >= by_sample | {"layer_norm_apply", "layer_norm_gradient"}
 
 
 def deepest_streamed():

@@ -13,13 +13,13 @@ from convweld.nn import _markers
 from convweld.nn._direct import Sketch
 from convweld.nn._layers import marked_norm, read_window, spans_ranks
 from convweld.ops.conv.problem import Window
-from convweld.ops.depthwise.api import depthwise_conv1d, depthwise_conv2d
+from convweld.ops.depthwise.api import depthwise_conv1d, depthwise_conv2d, depthwise_conv3d
 from convweld.ops.softmax.api import log_softmax, softmax
 from convweld.runtime.context import state
 from convweld.runtime.torch_compat import padding_amounts
 
 Layer = Callable[[Any, Tensor, bool], Tensor]  # (module, x, channels_last)
-DEPTHWISE: dict[int, Callable[..., Tensor]] = {1: depthwise_conv1d, 2: depthwise_conv2d}
+DEPTHWISE: dict[int, Callable[..., Tensor]] = {1: depthwise_conv1d, 2: depthwise_conv2d, 3: depthwise_conv3d}
 _RANKS = {nn.BatchNorm1d: (2, 3), nn.BatchNorm3d: (5,)}
 
 
@@ -35,7 +35,7 @@ def _convolve(conv: Any, x: Tensor, channels_last: bool, axes: int, padding: Any
     window = read_window(conv, axes, padding)
     if is_dynamo_compiling():
         return _markers.convolution(x, conv.weight, conv.bias, window, channels_last)
-    if is_depthwise(conv) and axes in DEPTHWISE:
+    if is_depthwise(conv):
         return observed(conv, DEPTHWISE[axes], x, conv.weight, conv.bias, *window[:3])
     try:
         return _stock(conv, x)

@@ -39,7 +39,7 @@ def _convolution(node: fx.Node, foreign: bool) -> None:
     x, weight, bias, given, _ = node.args
     window, filters = Window(*fixed(given)), example(weight)
     is_plain = all(each is None or is_traced(example(each)) for each in (x, weight, bias))
-    if window.groups > 1 and filters.shape[1] == 1 and is_plain and filters.dim() - 2 in DEPTHWISE:
+    if window.groups > 1 and filters.shape[1] == 1 and is_plain:
         function = DEPTHWISE[filters.dim() - 2]
         node.target, node.args = (
             in_compiled_graph if foreign else _alone(node, function),

@@ -11,7 +11,6 @@ from convweld.runtime.launcher import Launch
 from convweld.runtime.memory import map_form, table_form
 from convweld.runtime.steps import Plan, Step
 
-_PROGRAMS_PER_PROCESSOR = 6
 _OPERANDS = ("y", "bias", "residual")
 
 
@@ -27,7 +26,9 @@ def _launch(kernel: Any, problem: BiasProblem, tiles: Tiling, **arguments: Any) 
 
 
 def _summing(problem: BiasProblem) -> Tiling:
-    tiles, resident = _tiles(problem), _PROGRAMS_PER_PROCESSOR * problem.device.processors
+    """As many programs as stay resident. An activation that is worked out again takes more registers."""
+    tiles, recomputes = _tiles(problem), not (problem.keeps_mask or problem.act.is_linear)
+    resident = (4 if recomputes else 6) * problem.device.processors
     return tiles._replace(row_tiles=min(tiles.row_tiles, max(1, resident // tiles.channel_tiles)))
 
 

@@ -24,7 +24,7 @@ class Tile(NamedTuple):
 
 
 FORWARD = Tile(2048, 128)
-BACKWARD = Tile(1024, 128, programs_per_processor=5, stages=3)
+BACKWARD = Tile(1024, 128, programs_per_processor=4, stages=3)
 
 
 def _launch(kernel: Any, problem: LayerNormProblem, tile: Tile, **arguments: Any) -> Launch:
