@@ -243,3 +243,14 @@ def test_explain_names_each_norm_and_counts_only_batch_norms_in_two_dimensions()
     assert "0 1 3 4: conv, instance norm, relu, conv, norm" in str(report)
     assert "block.0 block.2: conv, layer norm" in str(cw.explain(CNBlock(8, 0.5, 0.0)))
     assert "Left to stock" not in str(cw.explain(nn.GroupNorm(2, 8), feature_map(2, 8, 3, 3).cpu()))
+
+
+def test_diffusers_blocks_are_one_graph_with_no_copy_for_their_shortcut():
+    blocks = pytest.importorskip("diffusers.models.unets.unet_2d_blocks")
+    options = {"resnet_groups": 4, "add_downsample": False, "attention_head_dim": 16}
+    model = nn.Sequential(nn.Conv2d(3, 8, 1), blocks.AttnDownEncoderBlock2D(8, 16, **options))
+    x = feature_map(2, 3, 4, 4, channels_last=False)
+    calls = assert_step_conforms(randomized(model), x, pooled=[n for n, _ in model.named_parameters() if "bias" in n])
+    assert_ours(calls, "group_norm")
+    report = str(cw.explain(model, x))
+    assert "1 graph." in report and ".contiguous" not in report

@@ -90,7 +90,7 @@ def test_capture_in_float64():
         exact = stock_outcome(program)
         with cw.record() as calls:
             assert_agrees(outcome(program, torch.float64, fuse=True), exact, exact[0], 1e-9)
-        assert backends(calls, "batch_norm") == {"reference"}
+        assert backends(calls, "batch_norm") | backends(calls, "group_norm") == {"reference"}
 
     for_each(programs(most_steps=12), check, examples=40)
 
@@ -113,6 +113,6 @@ def test_schedules_on_our_kernels(gram_layers_in_float32):
             assume(all(gap(other[0], exact[0], name) < 2e-4 for name in exact[0]))
         with cw.backend("triton"), cw.record() as calls:
             assert_agrees(outcome(program, torch.float32, fuse=True), stock, exact[0], 1e-3)
-        assert backends(calls, "batch_norm") == {"triton"}
+        assert backends(calls, "batch_norm") | backends(calls, "group_norm") == {"triton"}
 
     for_each(programs(most_steps=7), check, examples=15)

@@ -143,6 +143,8 @@ def test_dynamos_callbacks():
     compat.never_start_in(outer)
     assert asked(compat.RUN_AS_WRITTEN) == {"inner"}
     assert compat.skips(nn.Module.to.__code__) and not compat.skips(outer.__code__)
+    hidden = torch.compiler.allow_in_graph(type("Hidden", (nn.Module,), {}))
+    assert compat.is_allowed_in_graph(hidden) and not compat.is_allowed_in_graph(nn.Sequential)
     wrapped = torch.compile(inner, backend="eager"), torch.compiler.disable(inner), inner
     assert list(map(compat.is_compiled_or_disabled, wrapped)) == [True, True, False]
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import math
 import textwrap
 
 import torch
@@ -85,6 +86,19 @@ def convolution(draft, x):
     return draft.module(conv.requires_grad_(draft.choice(True, True, False))), filters
 
 
+def own_norm(draft, module):
+    return draft.module(randomized(module).cpu())
+
+
+def by_sample(draft, channels, axes):
+    instance, affine = getattr(nn, f"InstanceNorm{axes}d"), draft.choice(True, False)
+    return draft.choice(
+        lambda: nn.GroupNorm(math.gcd(channels, draft.choice(1, 2, 3, 8)), channels, affine=affine),
+        lambda: instance(channels, affine=affine),
+        lambda: instance(channels, affine=affine, track_running_stats=True).train(draft.choice(True, False)),
+    )()
+
+
 def norm(draft, channels):
     build = draft.choice(
         *[lambda: nn.BatchNorm2d(channels)] * 4,
@@ -94,8 +108,10 @@ def norm(draft, channels):
         lambda: nn.BatchNorm2d(channels, track_running_stats=False),
         lambda: FrozenBatchNorm2d(channels),
         lambda: WrittenOut(channels),
+        lambda: by_sample(draft, channels, 2),
+        lambda: by_sample(draft, channels, 2),
     )
-    return draft.module(randomized(build()).cpu())
+    return own_norm(draft, build())
 
 
 def activated(draft, value):
@@ -111,6 +127,8 @@ def activated(draft, value):
         "F.elu({}, 0.5, inplace=True)",
         "torch.tanh({})",
         "torch.sigmoid({})",
+        "({}) / 1.0",
+        "({}) * 0.7",
     ).format(value)
 
 
@@ -184,6 +202,59 @@ def upsampled(draft, x):
     )
 
 
+def conditioned(draft, x):
+    """A number for each channel of a sample is added before a norm, or scales and shifts after it."""
+    conv, filters = convolution(draft, x)
+
+    def vector():
+        z = draft.pick()
+        return f"{draft.module(nn.Linear(draft.channels(z), filters))}({z}.mean((2, 3)))[:, :, None, None]"
+
+    value = f"{conv}({x}) + {vector()}" if draft.choice(True, False) else f"{conv}({x})"
+    value = (
+        f"{norm(draft, filters) if draft.choice(0, 0, 1) else own_norm(draft, by_sample(draft, filters, 2))}({value})"
+    )
+    value += f" * (1 + {vector()})" * draft.choice(True, False) + f" + {vector()}" * draft.choice(True, False)
+    draft.add("{y} = " + activated(draft, value))
+
+
+class Scale(nn.Module):
+    def __init__(self, *shape):
+        super().__init__()
+        self.weight = nn.Parameter(torch.rand(shape) + 0.5)
+
+    def forward(self, x):
+        return self.weight * x
+
+
+def permuted(draft, x):
+    """Layers on the last axis, as in ConvNeXt."""
+    conv, channels = convolution(draft, x)
+    value = f"{own_norm(draft, nn.LayerNorm(channels))}({draft.choice(f'{conv}({x})', x)}.permute(0, 2, 3, 1))"
+    for _ in range(draft.choice(0, 1, 2)):
+        value = draft.choice("{}", "F.gelu({})", "F.relu({}, inplace=True)", "{}.flip(1)").format(value)
+        value = f"{draft.module(nn.Linear(channels, channels, draft.choice(True, False)))}({value})"
+    before, after = (draft.module(Scale(channels, *ones)) for ones in ((), (1, 1)))
+    value = draft.choice(
+        "{}" + ".permute(0, 3, 1, 2)", before + "({}).permute(0, 3, 1, 2)", after + "({}.permute(0, 3, 1, 2))"
+    ).format(value)
+    draft.add("{y} = " + draft.choice(value, f"{value} + {x}"))
+
+
+def in_other_ranks(draft, x):
+    """The map as a line or as a volume, through a layer and perhaps a pool and an upsampling."""
+    axes, taps, channels = draft.choice(1, 3), draft.choice(1, 3), draft.channels(x)
+    conv = getattr(nn, f"Conv{axes}d")(channels, channels, taps, padding=taps // 2, groups=draft.choice(1, 1, channels))
+    kind = draft.choice(by_sample(draft, channels, axes), getattr(nn, f"BatchNorm{axes}d")(channels))
+    seen = f"{x}.flatten(2)" if axes == 1 else draft.choice(f"{x}.unflatten(2, (2, -1))", f"{x}[:, :, None]")
+    value = activated(draft, f"{own_norm(draft, kind)}({draft.module(conv)}({seen}))")
+    if draft.choice(False, True):
+        pooled = f"F.{draft.choice('max', 'avg')}_pool{axes}d({value}, 2)"
+        mode = draft.choice("nearest", "linear" if axes == 1 else "trilinear")
+        value = f"F.interpolate({pooled}, {seen}.shape[2:], mode='{mode}')"
+    draft.add(f"{{y}} = ({value}{draft.choice('', f' + {seen}')}).reshape({x}.shape)")
+
+
 def with_another(template):
     return lambda draft, x: draft.add(template.replace("{x}", x).replace("{z}", draft.pick(like=x)))
 
@@ -228,6 +299,9 @@ STEPS = {
     "detach": alone("{y} = {x}.detach()"),
     "random": alone("{y} = F.dropout({x}, 0.25)", "{y} = F.dropout2d({x}, 0.25)"),
     "prelu": learned,
+    "conditioned": conditioned,
+    "permuted": permuted,
+    "other ranks": in_other_ranks,
     "channel dropout": dropped,
     "drop-path": by_module(lambda channels: StochasticDepth(0.25, "row")),
     "gate": by_module(lambda channels: SqueezeExcitation(channels, 4, nn.SiLU)),
@@ -235,7 +309,7 @@ STEPS = {
     "function": alone("{y} = Flattening.apply({x})"),
     "graph break": alone("torch._dynamo.graph_break()", "{y} = {x} if {x}.sum() > -1e9 else -{x}"),
 }
-_OFTEN = ["layer"] * 6 + ["block"] * 3 + ["add", "concatenate"] * 2 + ["residual"]
+_OFTEN = ["layer"] * 6 + ["block"] * 3 + ["add", "concatenate"] * 2 + ["residual", "conditioned", "other ranks"]
 
 
 class Program:

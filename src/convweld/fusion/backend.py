@@ -66,6 +66,7 @@ def _rewrite(module: fx.GraphModule, channels_last: bool, foreign: bool) -> list
     norms.mark_norms_by_sample(graph)
     dropout.remove_idle(graph)
     simplify.remove_unit_factors(graph)
+    simplify.skip_contiguous(graph)
     permuted.unpermute(graph)
     norms.mark_layer_scales(graph)
     dropout.split_by_channels(graph)

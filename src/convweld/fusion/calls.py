@@ -32,7 +32,7 @@ _IN_PLACE_OPERATORS = _names("iadd isub imul itruediv ipow setitem")
 BLIND = _IN_PLACE_OPERATORS.union(
     (name + suffix for name in _ARITHMETIC | _ACTIVATIONS for suffix in ("", "_")),
     _names("maximum minimum where lerp addcmul lt le gt ge cat concat concatenate stack pad interpolate"),
-    _names("linear batch_norm layer_norm group_norm instance_norm pixel_shuffle pixel_unshuffle"),
+    _names("linear batch_norm layer_norm pixel_shuffle pixel_unshuffle"),
     CONVOLUTIONS | at_any_rank("dropout max_pool avg_pool adaptive_avg_pool adaptive_max_pool"),
     _names("mean sum var std amax amin softmax log_softmax to float half bfloat16 double type_as clone"),
     _names("getitem chunk split split_with_sizes unbind narrow"),  # views
@@ -40,7 +40,7 @@ BLIND = _IN_PLACE_OPERATORS.union(
     _names("size dim numel new_empty new_zeros new_ones new_full"),  # these read no values
 )
 # Calls that only read their operands, though the layout matters to them.
-_READ_ONLY = BLIND | _names("view view_as reshape flatten contiguous matmul bmm dropout cross_entropy")
+_READ_ONLY = BLIND | _names("view view_as reshape flatten contiguous matmul bmm dropout cross_entropy group_norm")
 _ADVANCING = _names("batch_norm instance_norm")
 _MAY_WORK_IN_PLACE = _ACTIVATIONS | _names("dropout") | at_any_rank("dropout")
 CHANGES_STRIDES = _names("transpose_ t_ squeeze_ unsqueeze_ swapaxes_ swapdims_ as_strided_ resize_ resize_as_ set_")

@@ -84,6 +84,8 @@ class Entry(Bound, StandIn):
         # What runs in place of a known layer's forward, for as long as that is its class's forward.
         self.stock_class, self.stock_forward = type(module), type(module).forward
         self.layer = LAYERS.get(kind_of(type(module))) if name == "forward" else None
+        # The method, if Dynamo takes the class for a function and so cannot look into it, as with diffusers' attention.
+        self.hidden_method: Any = None
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if is_dynamo_compiling():
@@ -107,6 +109,8 @@ class Entry(Bound, StandIn):
         return compilable(self, module, args, kwargs)
 
     def uncaptured(self, module: Any, args: Any, kwargs: Any) -> Any:
+        if self.hidden_method is not None and is_dynamo_compiling():
+            return self.hidden_method(module, *args, **kwargs)
         kind = type(module)
         if self.layer is None:
             return getattr(kind, self.name)(module, *args, **kwargs)

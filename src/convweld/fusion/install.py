@@ -14,7 +14,14 @@ from convweld.fusion.bound import Bound
 from convweld.fusion.entry import Entry
 from convweld.fusion.recognize import is_convolution, is_layer, is_torchs, kind_of
 from convweld.fusion.views import names_in
-from convweld.runtime.torch_compat import REPLICATE, children, compiled_inside, is_compiled_in_place, set_children
+from convweld.runtime.torch_compat import (
+    REPLICATE,
+    children,
+    compiled_inside,
+    is_allowed_in_graph,
+    is_compiled_in_place,
+    set_children,
+)
 
 
 def entries(module: nn.Module) -> list[Entry]:
@@ -195,6 +202,7 @@ def adopt(module: nn.Module) -> bool:
     for each in module.modules():
         for entry in entries(each):
             entry.is_compiled = each in compiled or is_compiled_in_place(each)
+            entry.hidden_method = getattr(type(each), entry.name) if is_allowed_in_graph(type(each)) else None
     return True
 
 

@@ -18,8 +18,6 @@ from convweld.ops.common.tensors import is_traced
 from convweld.ops.layout.api import join_pixels
 from convweld.runtime.torch_compat import hint
 
-_GIVE_NCHW = ("group_norm", "instance_norm")  # whatever they are given, on a GPU
-
 
 def _as_stock(tensor: Tensor, order: Order, why: str) -> Tensor:
     found = restride(tensor, order)
@@ -52,7 +50,7 @@ def _rank_to_convert(graph: fx.Graph, escapes: dict[fx.Node, str]) -> int | None
     ]
     rank = max(ranks, default=None)
     maps = (node for node in graph.nodes if node.op != "placeholder" and is_map(node) and example(node).dim() == rank)
-    copies = sum(calls.name_of(node) in _GIVE_NCHW or node in escapes for node in maps)
+    copies = sum(node in escapes for node in maps)
     return rank if ranks.count(rank) > 2 * copies else None
 
 

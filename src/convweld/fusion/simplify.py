@@ -63,6 +63,24 @@ def remove_unit_factors(graph: fx.Graph) -> None:
                 _replace(node, x)
 
 
+def skip_contiguous(graph: fx.Graph) -> None:
+    """A map is not copied into the default layout for calls that are blind to layout, unless it may change later."""
+    found = [
+        node
+        for node in graph.nodes
+        if calls.name_of(node) == "contiguous" and len(node.args) == 1 and is_map(node) and is_map(node.args[0])
+    ]
+    roots = aliasing.roots(graph) if found else {}
+    changes = aliasing.last_changes(graph, roots) if found else {}
+    for node in found:
+        x = node.all_input_nodes[0]
+        are_blind = all(calls.is_blind(user) and roots[user] is user and is_map(user) for user in node.users)
+        if are_blind and all(changes.get(roots[each], node) <= node for each in (x, node)):
+            for user in node.users:
+                user.meta["own_layout"] = True
+            _replace(node, x)
+
+
 def mark_stock_convolutions(graph: fx.Graph) -> None:
     """PyTorch's own functions become markers, whichever subclass or code called them."""
     for node in graph.nodes:

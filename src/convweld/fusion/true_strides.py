@@ -22,7 +22,7 @@ from convweld.ops.norm.problem import NormSettings
 from convweld.runtime.torch_compat import hint, tree_leaves, tree_map_only, without_fake_tensors, wrapped_examples
 
 # Calls that are known to change nothing else, and to take ones. An index of ones could be out of range.
-_SAFE = (calls.BLIND | {"dropout"}) - {"getitem"}
+_SAFE = (calls.BLIND | {"dropout", "group_norm", "instance_norm"}) - {"getitem"}
 # What these make of a channels-last map depends on the device or on its channels, as for any call in 1-D or 3-D.
 _OWN_RULES = ("interpolate", "group_norm", "instance_norm")
 

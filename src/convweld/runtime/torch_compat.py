@@ -161,6 +161,7 @@ set_callback: Callable[[Any], Any] = eval_frame.set_eval_frame
 graph_break: Callable[..., None] = torch._dynamo.graph_break
 register_backend: Callable[..., Any] = torch._dynamo.register_backend
 skips: Callable[[CodeType], bool] = trace_rules.check
+is_allowed_in_graph: Callable[[type], bool] = trace_rules.is_callable_allowed
 
 
 def callback_for(backend: Any) -> Any:

@@ -12,7 +12,8 @@ def _by_channel(vector: Tensor, x: Tensor) -> Tensor:
 
 
 def _group_norm(settings: NormSettings, x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float) -> Tensor:
-    dtype = x.dtype
+    """On a CPU, PyTorch 2.11's channels-last kernel crashes in backward if x needs no gradient."""
+    x, dtype = x.contiguous() if x.device.type == "cpu" else x, x.dtype
     if settings.widens:
         x, weight, bias = (
             x.float(),
