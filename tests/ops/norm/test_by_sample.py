@@ -10,7 +10,7 @@ from torchvision.models.convnext import LayerNorm2d
 
 import convweld as cw
 from tests.ops.norm.test_any_data import Data, data
-from tests.support.checks import DEVICE, FLOATS, assert_conforms, assert_repeats, backends, errors
+from tests.support.checks import DEVICE, FLOATS, assert_conforms, assert_repeats, backends, errors, ran
 from tests.support.properties import for_each
 from tests.support.training import assert_step_conforms, feature_map, noise, randomized, repeatable_step
 
@@ -236,3 +236,36 @@ def test_more_than_two_billion_elements(kind):
     assert backends(calls, op_of(kind)) == {"triton"}
     for large, small in zip(found, run(stock, 1), strict=True):
         assert (large - small).norm() < 1e-2 * small.norm()
+
+
+@pytest.mark.parametrize(
+    ("taps", "channels", "kernel", "shape"),
+    [
+        (1, 16, "pointwise_forward", (3, 23, 23)),
+        (3, 16, "conv_forward", (3, 23, 23)),
+        (3, 3, "conv_forward", (2, 23, 23)),
+        pytest.param(1, 64, "pointwise_forward", (64, 57, 55), marks=pytest.mark.gpu),
+        pytest.param(3, 64, "conv_forward", (64, 57, 55), marks=pytest.mark.gpu),
+        pytest.param(7, 3, "conv_forward", (32, 111, 113), marks=pytest.mark.gpu),
+    ],
+)
+def test_a_convolution_takes_each_samples_moments(monkeypatch, taps, channels, kernel, shape):
+    monkeypatch.setattr("convweld.graph.tasks.moments._take", None)
+    filters, (batch, *sides) = 64 if shape[0] > 3 else 16, shape
+    model = randomized(nn.Sequential(nn.Conv2d(channels, filters, taps, padding=taps // 2), nn.GroupNorm(4, filters)))
+    x = feature_map(batch, channels, *sides) * (1 + noise((batch, 1, 1, 1)).abs())
+    assert ("triton", kernel) in ran(assert_step_conforms(model, x, autocast=HALF), "conv")
+    if DEVICE == "cuda":
+        run = repeatable_step(model, [x], HALF)
+        with cw.backend("triton"):
+            assert_repeats(lambda: list(run().values()))
+
+
+@pytest.mark.parametrize(
+    ("window", "shape"), [(nn.MaxPool2d(3, 2, 1), (3, 20, 9, 8)), (nn.MaxPool3d(2), (2, 8, 4, 6, 5))]
+)
+def test_a_max_pool_joins_the_norm(window, shape):
+    model = randomized(nn.Sequential(nn.GroupNorm(2, shape[1]), nn.ReLU(), window))
+    model[0].weight.data[::3] *= -1
+    calls = assert_step_conforms(model, feature_map(*shape))
+    assert [call.kernel for call in calls] == ["norm_pool", "norm_pool_input_gradient"]

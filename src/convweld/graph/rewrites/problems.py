@@ -1,5 +1,6 @@
 """Each node's settings become the problem that its kernels take."""
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -15,6 +16,8 @@ from convweld.ops.conv.problem import ConvProblem, in_a_plane, is_stem
 from convweld.ops.norm.problem import NormProblem, Tail
 from convweld.ops.squeeze_excite.problem import GateProblem
 from convweld.runtime.memory import map_form
+
+LEAST_SAMPLE_ROWS = 512
 
 
 def _unfused(known: Known, node: Node) -> ConvProblem:
@@ -32,9 +35,13 @@ def _unfused(known: Known, node: Node) -> ConvProblem:
 
 
 def _product(graph: Graph, known: Known, node: Node) -> ConvProblem:
-    norm = graph.readers[node.output][0][0]
-    over_the_batch = norm.op == "statistics" and norm.settings.batch_statistics and not norm.settings.by_sample
-    return replace(_unfused(known, node), moments=over_the_batch)
+    """A tile must not span samples that have moments of their own. Small samples would leave most of it idle."""
+    problem, norm = _unfused(known, node), graph.readers[node.output][0][0]
+    if norm.op != "statistics" or not norm.settings.by_sample:
+        return replace(problem, moments=norm.op == "statistics" and norm.settings.batch_statistics)
+    if known.symbolic or problem.groups > 1 or math.prod(problem.output[2:]) < LEAST_SAMPLE_ROWS:
+        return problem
+    return replace(problem, moments=True, segments=problem.input[0])
 
 
 def _convolution(graph: Graph, known: Known, node: Node) -> ConvProblem:

@@ -54,11 +54,6 @@ def pool(graph: Graph) -> Changes:
     changes: Changes = {}
     for node in graph.nodes:
         norm = graph.private(node.inputs["x"], "normalize") if node.op == "max_pool" else None
-        if (
-            norm
-            and node.settings.is_small
-            and not norm.settings.learns
-            and not statistics_of(graph, norm).settings.by_sample
-        ):
+        if norm and node.settings.is_small and not norm.settings.learns:
             changes |= absorbed(graph, norm, node, settings=norm.settings._replace(pool=node.settings))
     return changes

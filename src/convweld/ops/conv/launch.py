@@ -54,12 +54,17 @@ def pack_filters(problem: ConvProblem) -> Plan:
 def _streaming(kernel: Any, problem: ConvProblem, tile: configs.Tile, sides: Pair, **own: Any) -> Launch:
     columns, depth = sides
     rows, tiles = math.prod(problem.output) // problem.weight[0], ceil_div(columns, tile.columns)
-    parts = configs.parts(problem, tile, tiles, ceil_div(rows, tile.rows))
+    tiles *= problem.segments
+    parts = configs.parts(problem, tile, tiles, ceil_div(rows // problem.segments, tile.rows))
     return Launch(
         kernel, problem.device, (parts * tiles,), rows=rows, parts=parts, COLUMNS=columns, DEPTH=depth,
         OUT_PITCH=problem.pitch or columns, STAGES=tile.stages, BLOCK_ROWS=tile.rows, BLOCK_COLUMNS=tile.columns,
         BLOCK_DEPTH=tile.depth, **own, **options(problem, tile),
     )  # fmt: skip
+
+
+def _segments(problem: ConvProblem) -> dict[str, int]:
+    return {"sample_rows": math.prod(problem.output[2:]), "BY_SAMPLE": problem.segments > 1}
 
 
 def _forward_step(problem: ConvProblem, tile: configs.Tile) -> Step:
@@ -70,15 +75,17 @@ def _forward_step(problem: ConvProblem, tile: configs.Tile) -> Step:
         launch = _streaming(pointwise.pointwise_normalized, problem, tile, problem.weight[:2], **acts)
         return Step(launch, ("x", "w", *norm, "shortcut_w", "mask", "y"))
     if tile.streamed:
-        launch = _streaming(pointwise.pointwise_forward, problem, tile, problem.weight[:2])
+        launch = _streaming(pointwise.pointwise_forward, problem, tile, problem.weight[:2], **_segments(problem))
         return Step(launch, ("x", "w", "y", "moments"))
     arguments = gather_arguments(problem)
-    column_tiles, parts = ceil_div(problem.weight[0], tile.columns), ceil_div(arguments["rows"], tile.rows)
+    column_tiles = problem.segments * ceil_div(problem.weight[0], tile.columns)
+    parts = ceil_div(arguments["rows"] // problem.segments, tile.rows)
     if problem.moments:
         parts = configs.parts(problem, tile, column_tiles, parts)
     launch = Launch(
         product.conv_forward, problem.device, (parts * column_tiles,), **arguments, parts=parts, **acts,
-        FLATTENED=tile.flattened, OUT_PITCH=problem.pitch, **_blocks(tile), **options(problem, tile),
+        FLATTENED=tile.flattened, OUT_PITCH=problem.pitch, **_segments(problem), **_blocks(tile),
+        **options(problem, tile),
     )  # fmt: skip
     return Step(launch, ("x", "w", "y", "moments", *norm, "mask"))
 
@@ -88,7 +95,7 @@ def forward(problem: ConvProblem, tile: configs.Tile | None = None) -> Plan:
     step, norm = _forward_step(problem, tile or choice.tile(problem, "forward")), problem.epilogue
     buffers = {"y": map_form(problem.output, norm.out_dtype if norm else problem.dtype, problem.pitch)}
     if problem.moments:
-        buffers["moments"] = table_form(step.run.arguments["parts"], 3, problem.weight[0])
+        buffers["moments"] = table_form(problem.segments * step.run.arguments["parts"], 3, problem.weight[0])
     if norm and keeps_mask(problem):
         buffers["mask"] = norm.mask
     reads = ("x", "w", "statistics", "residual", "residual_statistics", "shortcut_w")

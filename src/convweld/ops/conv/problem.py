@@ -50,6 +50,7 @@ class ConvProblem:
     groups: int = 1
     tf32: bool = False
     moments: bool = False  # forward should gather the output's per-channel moments, if it can
+    segments: int = 1  # the runs of rows that have moments of their own: one, or the samples
     accumulates: bool = False  # the data gradient is added onto a tensor that already holds another
     overwrites: bool = True  # and that tensor is free to overwrite
     epilogue: NormProblem | None = None  # a norm with known statistics for forward to apply

@@ -12,6 +12,7 @@ import triton.language as tl
 from convweld.ops.common.kernels import dot, narrow, narrow_in_pairs, store_moments
 from convweld.ops.elementwise.kernels.activations import activate, is_flat
 from convweld.ops.elementwise.kernels.masks import load_mask_words, store_mask_words, zero_masked
+from convweld.ops.norm.kernels.segments import segment_of
 from convweld.ops.norm.kernels.statistics import scale_and_shift
 from convweld.runtime.launcher import kernel
 
@@ -72,6 +73,8 @@ def pointwise_forward(
     moments_ptr: tl.tensor,
     rows: tl.int32,
     parts: tl.int32,
+    sample_rows: tl.int32,
+    BY_SAMPLE: tl.constexpr,
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
     OUT_PITCH: tl.constexpr,
@@ -84,12 +87,14 @@ def pointwise_forward(
     part, first, column = _share(COLUMNS, BLOCK_COLUMNS)
     step = tl.arange(0, BLOCK_ROWS)[:, None]
     weights = _weights(w_ptr, column, True, COLUMNS, DEPTH, BLOCK_DEPTH)
+    _, place, begin, rows = segment_of(part, parts, rows, sample_rows, BY_SAMPLE)
+    begin += place * BLOCK_ROWS
     if moments_ptr is not None:
-        first_rows = _product(x_ptr, (part * BLOCK_ROWS, step, rows), weights, DEPTH)
-        origin = tl.sum(first_rows, 0, keep_dims=True) / tl.minimum(rows - part * BLOCK_ROWS, BLOCK_ROWS)
+        first_rows = _product(x_ptr, (begin, step, rows), weights, DEPTH)
+        origin = tl.sum(first_rows, 0, keep_dims=True) / tl.minimum(rows - begin, BLOCK_ROWS)
         gaps = tl.zeros((BLOCK_ROWS, BLOCK_COLUMNS), tl.float32)
         squares, count = gaps, 0
-    for start in tl.range(part * BLOCK_ROWS, rows, parts * BLOCK_ROWS, num_stages=STAGES):
+    for start in tl.range(begin, rows, parts * BLOCK_ROWS, num_stages=STAGES):
         span = (tl.cast(start, tl.int32), step, rows)
         y = narrow_in_pairs(_product(x_ptr, span, weights, DEPTH), y_ptr.dtype.element_ty)
         at, inside = _tile(y_ptr, span, first, COLUMNS, BLOCK_COLUMNS, OUT_PITCH)

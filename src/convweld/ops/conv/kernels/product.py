@@ -18,6 +18,7 @@ from convweld.ops.common.kernels import (
 )
 from convweld.ops.elementwise.kernels.activations import activate, is_flat
 from convweld.ops.elementwise.kernels.masks import load_mask_words, mask_bytes, store_mask_words, zero_masked
+from convweld.ops.norm.kernels.segments import segment_of
 from convweld.ops.norm.kernels.statistics import scale_and_shift
 from convweld.runtime.launcher import kernel
 
@@ -74,6 +75,8 @@ def conv_forward(
     by_height: tl.int64,
     by_width: tl.int64,
     parts: tl.int32,
+    sample_rows: tl.int32,
+    BY_SAMPLE: tl.constexpr,
     TAPS: tl.constexpr,
     STRIDE: tl.constexpr,
     PADDING: tl.constexpr,
@@ -93,7 +96,7 @@ def conv_forward(
 ) -> None:
     # Reads x and writes y once; taps and column tiles reread x from the L2 cache. A tap takes `depth` elements, and
     # pixels lie `pixel` elements apart: both are the channel count, but in a stem, where one tap spans several pixels.
-    # A program keeps its columns and takes every `parts`-th tile of rows, merging their moments in registers.
+    # A program keeps its columns and takes every `parts`-th tile of a segment's rows, and merges their moments.
     filters, depth = aligned(filters, ALIGN_OUT), aligned(depth, ALIGN_IN)
     column_tiles = tl.cdiv(filters, BLOCK_COLUMNS)
     part = tl.program_id(0) // column_tiles
@@ -106,7 +109,8 @@ def conv_forward(
     m2 = tl.zeros((BLOCK_COLUMNS,), tl.float32)
     # Without moments there is one tile a program. Saying so frees the registers that a loop would hold.
     LOOPS: tl.constexpr = moments_ptr is not None
-    begin, end, stride = (part * BLOCK_ROWS, rows, parts * BLOCK_ROWS) if LOOPS else (0, 1, 1)
+    _, place, first_row, rows = segment_of(part, parts, rows, sample_rows, BY_SAMPLE)
+    begin, end, stride = (first_row + place * BLOCK_ROWS, rows, parts * BLOCK_ROWS) if LOOPS else (0, 1, 1)
     for turn in tl.range(begin, end, stride, flatten=FLATTENED):
         start = turn if LOOPS else part * BLOCK_ROWS
         row = start + tl.arange(0, BLOCK_ROWS)

@@ -18,7 +18,8 @@ from convweld.ops.common.kernels import (
 )
 from convweld.ops.elementwise.kernels.activations import activate, through_activation
 from convweld.ops.norm.kernels.backward import load_terms, through_norm
-from convweld.ops.norm.kernels.statistics import load_norm, normalize
+from convweld.ops.norm.kernels.segments import segment_of
+from convweld.ops.norm.kernels.statistics import load_norm, normalize, statistics_of
 from convweld.runtime.launcher import kernel
 
 
@@ -31,6 +32,8 @@ def norm_pool(
     out_ptr: tl.tensor,
     rows: tl.int32,
     channels: tl.int32,
+    sample_rows: tl.int32,
+    parts: tl.int32,
     depth: tl.int32,
     height: tl.int32,
     width: tl.int32,
@@ -44,6 +47,7 @@ def norm_pool(
     STRIDE: tl.constexpr,
     PADDING: tl.constexpr,
     HAS_DEPTH: tl.constexpr,
+    BY_SAMPLE: tl.constexpr,
     ACT: tl.constexpr,
     OUT_PITCH: tl.constexpr,
     ALIGN: tl.constexpr,
@@ -56,13 +60,14 @@ def norm_pool(
         depth, out_depth = 1, 1
     channels = aligned(channels, ALIGN)
     part, channel = program_tile(channels, BLOCK_CHANNELS)
-    row = part * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)[:, None]
+    segment, part, first, rows = segment_of(part, parts, rows, sample_rows, BY_SAMPLE)
+    row = first + part * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)[:, None]
     inside = (row < rows) & (channel < channels)
     image, top, left = locate(row, out_height, out_width, by_height, by_width)
     sample, front = locate_plane(image, out_depth, by_depth, HAS_DEPTH)
     front, top, left = front * STRIDE[0] - PADDING[0], top * STRIDE[1] - PADDING[1], left * STRIDE[2] - PADDING[2]
     corner_ptr = y_ptr + (((sample * depth + front) * height + top) * width + left).to(tl.int64) * channels + channel
-    norm = load_norm(statistics_ptr, channel, channels)
+    norm = load_norm(statistics_of(statistics_ptr, segment, channels), channel, channels)
     # Through a rising activation, the largest output is that of the largest y, or under a negative scale the least.
     RISING: tl.constexpr = ACT[0] == "relu" or ACT[0] == "relu6" or ACT[0] == "none"
     direction = tl.where(norm[1] > 0.0, 1.0, tl.where(norm[1] < 0.0, -1.0, norm[1]))
@@ -121,6 +126,8 @@ def norm_pool_input_gradient(
     y_gradient_ptr: tl.tensor,
     rows: tl.int32,
     channels: tl.int32,
+    sample_rows: tl.int32,
+    parts: tl.int32,
     depth: tl.int32,
     height: tl.int32,
     width: tl.int32,
@@ -134,6 +141,7 @@ def norm_pool_input_gradient(
     STRIDE: tl.constexpr,
     PADDING: tl.constexpr,
     HAS_DEPTH: tl.constexpr,
+    BY_SAMPLE: tl.constexpr,
     ACT: tl.constexpr,
     OUT_PITCH: tl.constexpr,
     ALIGN: tl.constexpr,
@@ -146,7 +154,8 @@ def norm_pool_input_gradient(
         depth, out_depth = 1, 1
     channels = aligned(channels, ALIGN)
     part, channel = program_tile(channels, BLOCK_CHANNELS)
-    row = part * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)[:, None]
+    segment, part, first, rows = segment_of(part, parts, rows, sample_rows, BY_SAMPLE)
+    row = first + part * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)[:, None]
     inside = (row < rows) & (channel < channels)
     cell_lines, cell_places = tl.cdiv(height + PADDING[1], STRIDE[1]), tl.cdiv(width + PADDING[2], STRIDE[2])
     image, line, place = locate(row, cell_lines, cell_places, by_height, by_width)
@@ -178,8 +187,8 @@ def norm_pool_input_gradient(
                 pixel = (((sample * depth + front) * height + top) * width + left).to(tl.int64)
                 stored_y = tl.load(y_ptr + (pixel * channels + channel), mask=present, other=0.0)
                 pixels += ((pixel * pitch_of(channels, OUT_PITCH) + channel, present, stored_y),)
-    norm = load_norm(statistics_ptr, channel, channels)
-    terms = load_terms(terms_ptr, channel, channels)
+    norm = load_norm(statistics_of(statistics_ptr, segment, channels), channel, channels)
+    terms = load_terms(terms_ptr, channel, channels, segment)
     for behind in tl.static_range(tl.constexpr(STRIDE[0])):
         for down in tl.static_range(tl.constexpr(STRIDE[1])):
             for across in tl.static_range(tl.constexpr(STRIDE[2])):
