@@ -107,7 +107,10 @@ BLOCKS = {
         [f"{CN}, leaky_relu"],
     ),
     "same padding": (lambda: nn.Sequential(conv(kernel=2, padding="same"), norm()), [CN]),
-    "reflect padding": (lambda: nn.Sequential(conv(kernel=3, padding=1, padding_mode="reflect"), norm()), ["norm"]),
+    "reflect padding": (
+        lambda: nn.Sequential(conv(kernel=3, padding=1, padding_mode="reflect"), norm()),
+        ["conv, norm"],
+    ),
     "long": (
         lambda: nn.Sequential(*(layer for _ in range(5) for layer in (conv(), norm(), nn.ReLU()))),
         [", ".join([CR] * 4), CR],
@@ -188,14 +191,19 @@ def test_an_add_that_broadcasts_runs_on_the_reference():
     assert {call.reason for call in calls} == {"the add broadcasts"}
 
 
-def test_a_subclass_of_batch_norm_is_left_alone():
+def test_a_subclass_of_batch_norm_fuses_as_far_as_it_calls_pytorchs():
     class Shifted(nn.BatchNorm2d):
         def forward(self, x):
             return super().forward(x) + 1
 
-    model = randomized(nn.Sequential(conv(), Shifted(8), nn.ReLU()))
-    assert not assert_step_conforms(model, feature_map(3, 8, 4, 4))
-    assert "1: Shifted is not a class that convweld knows" in str(cw.explain(model))
+    class Centred(nn.BatchNorm2d):
+        def forward(self, x):
+            return x - x.mean((0, 2, 3), keepdim=True)
+
+    model = randomized(nn.Sequential(conv(), Shifted(8), nn.ReLU(), Centred(8)))
+    assert backends(assert_step_conforms(model, feature_map(3, 8, 4, 4)), "batch_norm") == {"triton"}
+    assert (report := cw.explain(model)).fused_norms == 1
+    assert "3: Centred is not a class that convweld knows" in str(report)
 
 
 @pytest.mark.parametrize(

@@ -156,7 +156,8 @@ def test_every_kernel_starts_compiling_before_the_first_launch(monkeypatch, name
         model = cw.fuse(torchvision.models.get_model(name).bfloat16())
     with planning_for(DEVICES["sm_90"]) as made:
         model(torch.empty(256, 3, 224, 224, device="meta").bfloat16()).sum().backward()
-    of_regions = {variant(*call) for call in made.launches if not call[0].kernel.__name__.startswith("excite")}
+    alone = ("excite", "transpose")
+    of_regions = {variant(*call) for call in made.launches if not call[0].kernel.__name__.startswith(alone)}
     assert len(of_regions) > 50 and {started.get(each) for each in of_regions} == {0}
 
 

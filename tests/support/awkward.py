@@ -10,6 +10,7 @@ from unittest import mock
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torchvision.models.convnext import LayerNorm2d
 from torchvision.models.efficientnet import MBConv, MBConvConfig
 from torchvision.models.mobilenetv2 import InvertedResidual
 from torchvision.models.resnet import Bottleneck
@@ -17,10 +18,12 @@ from torchvision.ops import SqueezeExcitation
 
 import convweld as cw
 from convweld.ops.gram import configs as gram_configs
+from convweld.ops.layout.api import conform, with_strides
 from convweld.ops.norm import launch as norm_launch
 from convweld.ops.norm.problem import NormProblem, NormSettings
 from convweld.runtime.device import describe
 from convweld.runtime.launcher import Launch
+from convweld.runtime.memory import map_form
 
 HALF, FLOAT = torch.bfloat16, torch.float32
 
@@ -80,6 +83,13 @@ SOFTMAX = [
 CROSS_ENTROPY = [(1001, 21), (333, 197), (7, 20011), (3, 5, 37), (2, 3001, 5)]
 
 
+def other_norms():
+    yield nn.Sequential(
+        nn.Conv2d(30, 40, 3), nn.GroupNorm(4, 40), nn.Conv2d(40, 24, 1), nn.GroupNorm(1, 24), nn.MaxPool2d(2)
+    )
+    yield nn.Sequential(nn.InstanceNorm2d(30, affine=True, track_running_stats=True), LayerNorm2d(30), nn.GELU())
+
+
 def workload(device):
     def made(shape, dtype):
         return torch.randn(shape, device=device, dtype=dtype).requires_grad_()
@@ -98,6 +108,11 @@ def workload(device):
         for (shape, filters, taps, *geometry, dtype), last in itertools.product(DEPTHWISE_3D, (False, True)):
             x = made(shape, dtype).to(memory_format=torch.channels_last_3d if last else torch.contiguous_format)
             both_ways(cw.depthwise_conv3d(x, made((filters, 1, *taps), dtype), made(filters, dtype), *geometry))
+        for model in other_norms():
+            both_ways(cw.fuse(model.to(device, HALF))(made((3, 30, 25, 23), HALF)))
+        for shape in (3, 37, 139, 141), (2, 3, 601, 599):
+            x = made(shape, HALF)
+            both_ways(with_strides(conform(x, map_form(shape, FLOAT)), x.stride()))
         for (shape, axis), op in itertools.product(SOFTMAX, (cw.softmax, cw.logsumexp)):
             both_ways(op(made(shape, HALF), axis))
         for shape in CROSS_ENTROPY:

@@ -28,7 +28,8 @@ def workload():
 @pytest.mark.parametrize("arch", [pytest.param("sm_90", marks=pytest.mark.slow), "gfx942"])
 def test_compiles(arch):
     names = "sliding sliding_weight_gradient banded banded_weight_gradient bands planes general general_weight_gradient"
-    assert assert_compiles(workload, arch) == {f"depthwise_{name}" for name in [*names.split(), "add_parts"]}
+    expected = {f"depthwise_{name}" for name in [*names.split(), "add_parts"]}
+    assert assert_compiles(workload, arch) == expected | {"transpose"}
 
 
 def workload_3d():
