@@ -53,9 +53,14 @@ def outcome(program, dtype, fuse=False, nudge=0.0):
     return found | dict(model.named_buffers()), [memory.index(address) for address in memory]
 
 
+def without_onednn():
+    """See `might_overrun`. PyTorch's own 3-D convolution has another layout than oneDNN's, so both sides must agree."""
+    return torch.backends.mkldnn.flags(enabled=False, allow_tf32=None)
+
+
 def stock_outcome(program, dtype=torch.float64, nudge=0.0):
     try:
-        with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):  # see `might_overrun`
+        with without_onednn():
             return outcome(program, dtype, nudge=nudge)
     except RuntimeError:  # it changes in place what backward needs
         assume(False)
@@ -111,7 +116,7 @@ def test_schedules_on_our_kernels(gram_layers_in_float32):
         # Leave out a program with a value so near an activation's bend that rounding could take it across.
         for other in stock_outcome(program, nudge=2e-5), stock_outcome(program, nudge=-2e-5), stock:
             assume(all(gap(other[0], exact[0], name) < 2e-4 for name in exact[0]))
-        with cw.backend("triton"), cw.record() as calls:
+        with without_onednn(), cw.backend("triton"), cw.record() as calls:
             assert_agrees(outcome(program, torch.float32, fuse=True), stock, exact[0], 1e-3)
         assert backends(calls, "batch_norm") | backends(calls, "group_norm") == {"triton"}
 

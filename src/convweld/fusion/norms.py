@@ -1,5 +1,6 @@
 """PyTorch's norm functions in a captured graph become markers, whichever module or code called them."""
 
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -8,9 +9,9 @@ from torch import fx, nn
 
 from convweld.fusion import calls
 from convweld.fusion.dynamo import example
-from convweld.fusion.readings import fixed, is_map, is_one_pixel, is_vector
+from convweld.fusion.readings import fixed, is_float_beside, is_map, is_one_pixel, is_vector
 from convweld.nn import _markers
-from convweld.ops.common.tensors import FLOATS, is_traced
+from convweld.ops.common.tensors import FLOATS
 from convweld.ops.norm.problem import NormSettings
 
 _VECTORS = dict.fromkeys(("running_mean", "running_var", "weight", "bias"))
@@ -68,54 +69,52 @@ def mark_batch_norms(graph: fx.Graph) -> None:
                 graph.erase_node(counting)
 
 
-def _cast_from(node: Any) -> Any:
-    """The map of which the node is only a copy in another dtype."""
-    if calls.name_of(node) not in _CASTS or not is_map(node) or not is_map(source := node.args[0]):
-        return None
+def takes_dtypes(node: fx.Node, given: dict[str, Any]) -> bool:
+    """Whether a group or layer norm really takes its vectors' dtypes. Fake tensors accept a mixture that a GPU refuses,
+    unless autocast widens the norm."""
+    x, dtypes = example(node.args[0]), _dtypes(given)
+    if example(node).dtype != x.dtype:
+        return dtypes <= set(FLOATS)
+    return dtypes <= {x.dtype} or (dtypes == {torch.float32} and x.dtype in FLOATS and x.device.type == "cpu")
+
+
+def _is_cast(node: fx.Node, source: Any, dtypes: Collection[torch.dtype]) -> bool:
+    """Whether the node only copies the source into one of these dtypes."""
+    if calls.name_of(node) not in _CASTS or node.args[0] is not source or "memory_format" in node.kwargs:
+        return False
     before, after = example(source), example(node)
-    return (
-        source
-        if before.device == after.device and before.dtype != after.dtype and "memory_format" not in node.kwargs
-        else None
-    )
+    is_copy = is_map(source) and is_map(node) and before.device == after.device and before.dtype != after.dtype
+    return is_copy and before.dtype in FLOATS and after.dtype in dtypes
+
+
+def _is_only_reader(node: fx.Node, of: fx.Node) -> bool:
+    """And whether no call between the two could change a tensor."""
+    between = of.next
+    while between is not node and (between.op == "placeholder" or calls.name_of(between) in _CASTS):
+        between = between.next
+    return between is node and len(of.users) == 1
 
 
 def _mark_group_norm(node: fx.Node, given: dict[str, Any]) -> None:
     """Diffusion models widen the map themselves, and narrow the result again. Those casts join the norm."""
-    graph, x, dtype = node.graph, node.all_input_nodes[0], example(node).dtype
-    # Autocast casts the vectors too. Otherwise a mixture is refused on a GPU, which fake tensors do not know.
-    widens = dtype != example(x).dtype
-    is_mixed = _dtypes(given) == {torch.float32} and dtype in FLOATS and example(x).device.type == "cpu"
-    if not (_dtypes(given) <= ({dtype} if not widens else set(FLOATS)) or is_mixed):
-        return
+    x, user = node.all_input_nodes[0], next(iter(node.users), None)
+    widens, source = example(node).dtype != example(x).dtype, x.args[0] if x.args else None
     settings = NormSettings(True, spans="group", channel_groups=fixed(given["num_groups"]), widens=widens)
-    last, source = node, _cast_from(x) if dtype == example(x).dtype == torch.float32 else None
-    if source and example(source).dtype in FLOATS and len(x.users) == 1 and _adjacent(x, node):
-        settings, (user, *others) = settings._replace(widens=True), node.users or [None]
-        if user and not others and _cast_from(user) is node and example(user).dtype == example(source).dtype:
-            if _adjacent(node, user):
-                settings, last = settings._replace(narrows_again=True), user
+    if not (_is_cast(x, source, [torch.float32]) and _is_only_reader(node, x)):
+        _mark(node, x, given, settings)
+        return
+    if user and _is_cast(user, node, [example(source).dtype]) and _is_only_reader(user, node):
+        _mark(user, source, given, settings._replace(widens=True, narrows_again=True))
+        user.meta["nn_module_stack"] = node.meta.get("nn_module_stack")
+        node.graph.erase_node(node)
     else:
-        source = None
-    _mark(last, source or x, given, settings)
-    if last is not node:
-        last.meta["nn_module_stack"] = node.meta.get("nn_module_stack")
-        graph.erase_node(node)
-    if source:
-        graph.erase_node(x)
-
-
-def _adjacent(first: fx.Node, second: fx.Node) -> bool:
-    """Whether no call between them could change a tensor."""
-    node = first.next
-    while node is not second and (node.op == "placeholder" or calls.name_of(node) in _CASTS):
-        node = node.next
-    return node is second
+        _mark(node, source, given, settings._replace(widens=True))
+    x.graph.erase_node(x)
 
 
 def mark_norms_by_sample(graph: fx.Graph) -> None:
     for node in list(graph.nodes):
-        if given := _arguments(node, F.group_norm, _GROUP):
+        if (given := _arguments(node, F.group_norm, _GROUP)) and takes_dtypes(node, given):
             _mark_group_norm(node, given)
         elif (given := _arguments(node, F.instance_norm, _INSTANCE)) and type(given["use_input_stats"]) is bool:
             x, dtypes = example(node.args[0]), _dtypes(given)
@@ -129,9 +128,7 @@ def _is_layer_scale(x: Any, scale: Any) -> bool:
     if not (is_map(x) and x.target is _markers.convolution and len(x.users) == 1 and isinstance(scale, fx.Node)):
         return False
     value, (_, channels, *sides) = example(scale), example(x).shape
-    if not (is_traced(value) and value.is_floating_point() and value.device == example(x).device) or scale.meta.get(
-        "opaque"
-    ):
+    if not is_float_beside(scale, x):
         return False
     shape = value.shape[1:] if value.dim() == len(sides) + 2 and is_one_pixel(value.shape[:1]) else value.shape
     is_weight = scale.op == "placeholder" or all(each.op == "placeholder" for each in scale.all_input_nodes)

@@ -6,17 +6,15 @@ channels, linear layers as 1×1 convolutions, activations and a layer scale.
 
 from typing import Any
 
-import torch
 import torch.nn.functional as F
 from torch import fx
 
 from convweld.fusion import calls, norms
 from convweld.fusion.dynamo import example
 from convweld.fusion.primitives import is_activation
-from convweld.fusion.readings import is_map
+from convweld.fusion.readings import is_float_beside, is_map, is_vector
 from convweld.graph.strides import Order, channels_last_order
 from convweld.nn import _markers
-from convweld.ops.common.tensors import FLOATS, is_traced
 
 _LAYER_NORM = {"normalized_shape": None, "weight": None, "bias": None, "eps": 1e-5}
 
@@ -38,12 +36,7 @@ def _order(node: fx.Node) -> Order | None:
 
 
 def _are_plain(x: fx.Node, *tensors: Any, rank: int = 1) -> bool:
-    values = [example(each) for each in tensors if each is not None]
-    is_opaque = any(each.meta.get("opaque") for each in tensors if isinstance(each, fx.Node))
-    return not is_opaque and all(
-        is_traced(value) and value.dim() == rank and value.is_floating_point() and value.device == example(x).device
-        for value in values
-    )
+    return all(is_float_beside(each, x) and example(each).dim() == rank for each in tensors if each is not None)
 
 
 def _layer_norm(node: fx.Node, x: fx.Node) -> tuple[Any, ...] | None:
@@ -51,11 +44,8 @@ def _layer_norm(node: fx.Node, x: fx.Node) -> tuple[Any, ...] | None:
     given = calls.bound(node, _LAYER_NORM) if node.target is F.layer_norm and node.args[:1] == (x,) else None
     if not (given and len(given["normalized_shape"]) == 1 and _are_plain(x, given["weight"], given["bias"])):
         return None
-    dtype, dtypes = example(node).dtype, {example(given[role]).dtype for role in ("weight", "bias") if given[role]}
-    widens = dtype != example(x).dtype
-    is_mixed = dtypes == {torch.float32} and dtype in FLOATS and example(x).device.type == "cpu"
-    fits = dtypes <= (set(FLOATS) if widens else {dtype}) or is_mixed
-    return (given["weight"], given["bias"], given["eps"], widens) if fits else None
+    widens = example(node).dtype != example(x).dtype
+    return (given["weight"], given["bias"], given["eps"], widens) if norms.takes_dtypes(node, given) else None
 
 
 def _linear(node: fx.Node, x: fx.Node) -> tuple[Any, ...] | None:
@@ -73,12 +63,8 @@ def _linear(node: fx.Node, x: fx.Node) -> tuple[Any, ...] | None:
 def _scale(node: fx.Node, x: fx.Node) -> fx.Node | None:
     if calls.name_of(node) != "mul" or len(node.args) != 2 or node.kwargs or x.target is not _markers.convolution:
         return None
-    other = node.args[node.args[0] is x]
-    return (
-        other
-        if isinstance(other, fx.Node) and _are_plain(x, other) and example(other).shape == example(x).shape[1:2]
-        else None
-    )
+    other: Any = node.args[node.args[0] is x]
+    return other if is_vector(other, x) else None
 
 
 def _turn(node: fx.Node, x: fx.Node, turned: fx.Node) -> bool:

@@ -34,10 +34,16 @@ def is_plane(node: Any) -> bool:
     return is_map(node) and example(node).dim() == 4
 
 
+def is_float_beside(node: Any, x: Any) -> bool:
+    """Whether it is a plain tensor of floats on that map's device."""
+    value = example(node)
+    is_plain = is_traced(value) and not node.meta.get("opaque")
+    return is_plain and value.is_floating_point() and value.device == example(x).device
+
+
 def is_vector(node: Any, x: Any) -> bool:
     """Whether it has one float for each channel of that map."""
-    value, of = example(node), example(x)
-    return is_traced(value) and value.is_floating_point() and value.shape == of.shape[1:2] and value.device == of.device
+    return is_float_beside(node, x) and example(node).shape == example(x).shape[1:2]
 
 
 def is_one_pixel(sides: Any) -> bool:

@@ -1,5 +1,7 @@
 """Bringing tensors into the form that kernels expect."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -49,6 +51,11 @@ def is_channels_last(tensor: Tensor) -> bool:
         return False
     (_, channels, height, width), (_, between_channels, down, across) = tensor.shape, tensor.stride()
     return channels > 1 and (between_channels < across if width > 1 else height > 1 and between_channels < down)
+
+
+def widened(*tensors: Any) -> tuple[Any, ...]:
+    """In float32, as autocast has a norm's operands on a GPU. None stays None."""
+    return tuple(None if tensor is None else tensor.float() for tensor in tensors)
 
 
 def compute_dtype(dtype: torch.dtype, autocast: torch.dtype | None) -> torch.dtype:

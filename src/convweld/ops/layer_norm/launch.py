@@ -1,11 +1,12 @@
 """Layer norm's plans."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 from convweld.ops.common.rows import rows_of
 from convweld.ops.common.sizes import alignment, ceil_div, power_of_two
 from convweld.ops.layer_norm import kernels
 from convweld.ops.layer_norm.problem import LayerNormProblem
+from convweld.ops.norm.configs import Tile
 from convweld.ops.norm.kernels.by_sample import norm_parameter_gradients
 from convweld.ops.norm.launch import PARAMETER_GRADIENTS, over_parts
 from convweld.ops.norm.problem import NormProblem
@@ -16,13 +17,7 @@ from convweld.runtime.steps import Length, Plan, Step
 _OPERANDS = ("y", "conv_bias", "weight", "bias")
 
 
-class Tile(NamedTuple):
-    elements: int  # unless one row has more
-    threads: int
-    programs_per_processor: int = 0  # for a kernel that loops over rows
-    stages: int = 1
-
-
+# A tile has more elements, and more threads, if one row does.
 FORWARD = Tile(2048, 128)
 BACKWARD = Tile(1024, 128, programs_per_processor=4, stages=3)
 

@@ -3,6 +3,7 @@
 import torch.nn.functional as F
 from torch import Tensor
 
+from convweld.ops.common.tensors import widened
 from convweld.ops.norm.problem import NormSettings
 from convweld.ops.norm.ranks import SharedNorm, count_ranks
 
@@ -15,11 +16,7 @@ def _group_norm(settings: NormSettings, x: Tensor, weight: Tensor | None, bias: 
     """On a CPU, PyTorch 2.11's channels-last kernel crashes in backward if x needs no gradient."""
     x, dtype = x.contiguous() if x.device.type == "cpu" else x, x.dtype
     if settings.widens:
-        x, weight, bias = (
-            x.float(),
-            weight if weight is None else weight.float(),
-            bias if bias is None else bias.float(),
-        )
+        x, weight, bias = widened(x, weight, bias)
     out = F.group_norm(x, settings.channel_groups, weight, bias, eps)
     return out.to(dtype) if settings.narrows_again else out
 
