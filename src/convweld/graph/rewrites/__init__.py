@@ -15,6 +15,7 @@ from convweld.graph.rewrites import (
     depthwise_gradients,
     epilogue,
     gram,
+    late_add,
     layers,
     masks,
     precision,
@@ -85,4 +86,5 @@ def rewrite_backward(built: Backward) -> Sequence[Task]:
     tasks, graph, known = built.tasks, built.graph, built.known
     for rewrite in (depthwise_gradients.join, masks.hand_over, remake.narrow_inputs):
         tasks = rewrite(tasks, graph, known)
+    tasks = late_add.into_norms(tasks, known, built.forms)
     return remake.upsampled(tasks, Forward(graph, known, built.forms, built.homes, saved=()))

@@ -10,7 +10,7 @@ from torch import Tensor
 from convweld.ops.common.library import might_overrun, native_kernels
 from convweld.ops.common.rows import rows_of
 from convweld.ops.conv.problem import ConvProblem
-from convweld.ops.layout.api import conform
+from convweld.ops.layout.api import conform, copier
 from convweld.runtime.memory import Form, allocate, map_form
 from convweld.runtime.steps import Plan, Step, delivered
 
@@ -33,7 +33,7 @@ class _Convolutions:
             [before for before, _ in problem.padding],
             [after - before for before, after in problem.padding],
         )
-        self._problem = problem
+        self._problem, self._copy = problem, copier(map_form(problem.weight, problem.dtype))
         self._surplus = [amount for surplus in reversed(surpluses) for amount in (0, surplus)]
         self._padded_shape = (*problem.input[:2], *map(operator.add, problem.input[2:], surpluses))
         self._window = (problem.stride, befores, problem.dilation, False, [0] * len(befores), problem.groups)
@@ -53,7 +53,10 @@ class _Convolutions:
         return _delivered(y, self._problem.unfolded_output)
 
     def data_gradient(self, dy: Tensor, w: Tensor, onto: Tensor | None) -> Tensor:
-        unread = allocate(map_form(self._padded_shape, dy.dtype), dy.device)
+        # PyTorch wants an input only for its shape, and `onto` has that.
+        lends = not (any(self._surplus) or self._problem.pitch)
+        form = map_form(self._padded_shape, dy.dtype)
+        unread = _seen_as(onto, form.shape) if onto is not None and lends else allocate(form, dy.device)
         dx = self._backward(dy, unread, _seen_as(w, self._problem.weight), (True, False, False))[0]
         if any(self._surplus):
             dx = dx[tuple(map(slice, self._problem.input))]
@@ -63,7 +66,7 @@ class _Convolutions:
     def weight_gradient(self, x: Tensor, dy: Tensor, dw: Tensor) -> None:
         unread = allocate(map_form(self._problem.weight, x.dtype), x.device)
         found = self._backward(dy, self._padded(x), unread, (False, True, False))[1]
-        dw.copy_(found.reshape(dw.shape) if self._problem.folded else found)
+        self._copy(dw, found.reshape(dw.shape) if self._problem.folded else found)
 
 
 class _Products:

@@ -53,7 +53,9 @@ def _plan(
 ) -> Plan:
     """`run` gives the first of `writes`. With a form, it is copied to its destination if the problem has a pitch."""
     run = native_kernels()(run) if native and problem.device.is_gpu else run
-    if problem.device.kind == "cpu" and problem.dtype == torch.float16:  # see `might_hang`
+    might_hang = problem.device.kind == "cpu" and problem.dtype == torch.float16  # see the function of that name
+    sums_narrowly = native and writes[0] == "dw" and len(problem.input) == 5 and problem.dtype.itemsize == 2
+    if might_hang or sums_narrowly:
         run = partial(_widened, run, form and form.dtype)
     steps = delivered(run, reads, writes[0], copied=bool(form and problem.pitch))
     return Plan("native" if native else "library", reads, writes, {writes[0]: form} if form else {}, steps)

@@ -1,9 +1,10 @@
-"""Copies and adds between kernels. PyTorch's own run at the speed of memory, so they are the only back end."""
+"""Copies and adds between kernels. PyTorch's own run at the speed of memory, unless they change the layout."""
 
 from dataclasses import dataclass
 
 import torch
 
+from convweld.ops.layout.api import copier
 from convweld.runtime.device import Device
 from convweld.runtime.memory import Form
 from convweld.runtime.registry import Kernel, registry
@@ -44,7 +45,7 @@ class CopiesProblem:
 
 
 def copy(problem: CopyProblem) -> Plan:
-    return Plan("copy", ("x",), ("out",), {"out": problem.target}, (Step(torch.Tensor.copy_, ("out", "x")),))
+    return Plan("copy", ("x",), ("out",), {"out": problem.target}, (Step(copier(problem.target), ("out", "x")),))
 
 
 def _copy_filters(out: torch.Tensor, x: torch.Tensor) -> None:

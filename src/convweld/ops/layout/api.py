@@ -1,5 +1,6 @@
 """Copies between layouts, on our kernel where they are large. Each gives what PyTorch's own copy would."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -48,7 +49,7 @@ def _is_ours(source: Tensor, strides: Sequence[int]) -> bool:
     return not dispatch_modes() and matrices(source.shape, source.stride(), strides) is not None
 
 
-def _copy_into(target: Tensor, source: Tensor) -> Tensor:
+def copy_into(target: Tensor, source: Tensor) -> Tensor:
     """Outside autograd."""
     if not _is_ours(source, target.stride()):
         return target.copy_(source)
@@ -58,10 +59,15 @@ def _copy_into(target: Tensor, source: Tensor) -> Tensor:
     return target
 
 
+def copier(target: Form) -> Callable[[Tensor, Tensor], Tensor]:
+    """For a plan that knows its target, so that a small copy costs the host no more than PyTorch's."""
+    return copy_into if math.prod(target.shape) >= LEAST_ELEMENTS else Tensor.copy_
+
+
 class _Copy(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, source: Tensor, form: Form) -> Tensor:
-        return _copy_into(allocate(form, source.device), source)
+        return copy_into(allocate(form, source.device), source)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
@@ -93,7 +99,7 @@ class _Joined(torch.autograd.Function):
         ctx.lengths = [part.shape[2] for part in parts]
         out = parts[0].new_empty(*parts[0].shape[:2], sum(ctx.lengths))
         for target, part in zip(out.split(ctx.lengths, 2), parts, strict=True):
-            _copy_into(target, part)
+            copy_into(target, part)
         return out
 
     @staticmethod

@@ -132,7 +132,7 @@ def sums(problem: NormProblem) -> Plan:
     for role, act in zip(writes[2:], (tail.act, tail.after), strict=True):
         if act.is_learned:
             buffers[role] = table_form(parts, channels)
-    return _single(launch, ("gradient", *_TAIL, "mask"), writes, buffers)
+    return _single(launch, ("gradient", "more", *_TAIL, "mask"), (*writes, "total"), buffers)
 
 
 def _slope_gradient(problem: NormProblem, act: Activation) -> Plan:

@@ -9,7 +9,7 @@ from convweld.ops.norm.ranks import SharedNorm, count_ranks
 
 
 def _by_channel(vector: Tensor, x: Tensor) -> Tensor:
-    return vector.view(-1, *[1] * (x.dim() - 2))
+    return vector.view(1, -1, *[1] * (x.dim() - 2))
 
 
 def _group_norm(settings: NormSettings, x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float) -> Tensor:

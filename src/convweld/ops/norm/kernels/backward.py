@@ -24,6 +24,7 @@ from convweld.runtime.launcher import Unaligned, kernel
 @triton.jit
 def _through_tail(
     gradient_ptr: tl.tensor,
+    more_ptr: tl.tensor,
     y_ptr: tl.tensor,
     norm: tl.tuple,
     residual_ptr: tl.tensor,
@@ -50,6 +51,8 @@ def _through_tail(
     """
     inside = (row < rows) & (channel < channels)
     at_out = load_tile(gradient_ptr, row, channel, inside, pitch_of(channels, GRADIENT_PITCH))
+    if more_ptr is not None:
+        at_out += load_tile(more_ptr, row, channel, inside, channels)
     y = load_tile(y_ptr, row, channel, inside, pitch_of(channels, Y_PITCH))
     normed = normalize(y, norm)
     sample_scale = 1.0
@@ -101,6 +104,7 @@ def _store_slope_sums(
 @kernel
 def norm_gradient_sums(
     gradient_ptr: tl.tensor,
+    more_ptr: tl.tensor,
     y_ptr: tl.tensor,
     statistics_ptr: tl.tensor,
     residual_ptr: tl.tensor,
@@ -113,6 +117,7 @@ def norm_gradient_sums(
     residual_sums_ptr: tl.tensor,
     act_sums_ptr: tl.tensor,
     after_sums_ptr: tl.tensor,
+    total_ptr: tl.tensor,
     rows: tl.int32,
     channels: tl.int32,
     sample_rows: tl.int32,
@@ -130,7 +135,7 @@ def norm_gradient_sums(
 ) -> None:
     # Reads the gradient, y, and the mask or the residual; writes [parts, 2, channels] sums for each norm, and
     # [parts, channels] for each PReLU. Each program takes every `parts`-th tile of rows and keeps its sums
-    # in registers until the end.
+    # in registers until the end. A gradient that comes in two parts is added up here, and written as it is at the add.
     NORMED: tl.constexpr = residual_statistics_ptr is not None
     channels = aligned(channels, ALIGN)
     part, channel = program_tile(channels, BLOCK_CHANNELS)
@@ -142,9 +147,12 @@ def norm_gradient_sums(
     for start in tl.range(first + place * BLOCK_ROWS, rows, parts * BLOCK_ROWS, num_stages=STAGES):
         row = start + tl.arange(0, BLOCK_ROWS)[:, None]
         at_norm, y, at_add, residual_y, at_slopes = _through_tail(
-            gradient_ptr, y_ptr, norm, residual_ptr, residual_norm, sample_scale_ptr, slopes, mask_ptr,
+            gradient_ptr, more_ptr, y_ptr, norm, residual_ptr, residual_norm, sample_scale_ptr, slopes, mask_ptr,
             row, rows, channel, channels, sample_rows, ACT, AFTER, BY_CHANNEL, Y_PITCH, GRADIENT_PITCH, NORMED,
         )  # fmt: skip
+        if total_ptr is not None:
+            at, inside = total_ptr + (row.to(tl.int64) * channels + channel), (row < rows) & (channel < channels)
+            tl.store(at, narrow(at_add, total_ptr.dtype.element_ty), mask=inside)
         plain += at_norm
         centred += at_norm * (y - norm[0])
         if NORMED:
@@ -298,7 +306,7 @@ def norm_input_gradient(
     norm, residual_norm = _load_norms(statistics_ptr, residual_statistics_ptr, segment, channel, channels)
     slopes = load_slopes(act_slopes_ptr, after_slopes_ptr, channel, channels, ACT, AFTER)
     at_norm, y, at_add, residual_y, _ = _through_tail(
-        gradient_ptr, y_ptr, norm, residual_ptr, residual_norm, sample_scale_ptr, slopes, mask_ptr,
+        gradient_ptr, None, y_ptr, norm, residual_ptr, residual_norm, sample_scale_ptr, slopes, mask_ptr,
         row, rows, channel, channels, sample_rows, ACT, AFTER, BY_CHANNEL, Y_PITCH, GRADIENT_PITCH, NORMED,
     )  # fmt: skip
     inside = (row < rows) & (channel < channels)
