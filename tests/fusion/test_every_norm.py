@@ -254,3 +254,25 @@ def test_diffusers_blocks_are_one_graph_with_no_copy_for_their_shortcut():
     assert_ours(calls, "group_norm")
     report = str(cw.explain(model, x))
     assert "1 graph." in report and ".contiguous" not in report
+
+
+def test_backward_makes_the_first_activation_and_an_upsampled_map_again():
+    layers = (
+        nn.Conv3d(1, 8, 3, padding=1, bias=False),
+        nn.InstanceNorm3d(8, affine=True),
+        nn.SiLU(),
+        nn.Conv3d(8, 8, 3, padding=1, bias=False),
+        nn.InstanceNorm3d(8),
+    )
+    model = randomized(nn.Sequential(*layers, nn.Upsample(scale_factor=2), nn.Conv3d(8, 8, 1)))
+    fused, x, saved = cw.fuse(copy.deepcopy(model)), feature_map(2, 1, 2, 3, 4), []
+    with (
+        cw.backend("triton"),
+        torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t.shape) or t, lambda t: t),
+    ):
+        out = fused(x)
+    assert [shape for shape in saved if shape[:2] == (2, 8)] == [(2, 8, 2, 3, 4)] * 3  # two ys and the source
+    found, expected = (
+        torch.autograd.grad(y.square().sum(), [*m.parameters()]) for y, m in ((out, fused), (model(x), model))
+    )
+    torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)

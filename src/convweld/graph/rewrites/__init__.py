@@ -84,7 +84,7 @@ def rewrite_forward(tasks: Forward) -> Sequence[Task]:
 
 def rewrite_backward(built: Backward) -> Sequence[Task]:
     tasks, graph, known = built.tasks, built.graph, built.known
-    for rewrite in (depthwise_gradients.join, masks.hand_over, remake.narrow_inputs):
+    for rewrite in (depthwise_gradients.join, masks.hand_over, remake.activations):
         tasks = rewrite(tasks, graph, known)
     tasks = late_add.into_norms(tasks, known, built.forms)
     return remake.upsampled(tasks, Forward(graph, known, built.forms, built.homes, saved=()))

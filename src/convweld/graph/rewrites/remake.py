@@ -1,7 +1,8 @@
 """Some maps are not kept for the next layer's backward, but written again there.
 
-A bottleneck's narrow maps are a ninth of what it keeps, and writing one again is a hundredth of its traffic. A map that
-was upsampled to the nearest pixel is several times the size of its source.
+A bottleneck's narrow maps are a ninth of what it keeps, and writing one again is a hundredth of its traffic. A
+network's first activation is among its largest maps, and is kept the longest. A map that was upsampled to the nearest
+pixel is several times the size of its source.
 """
 
 from collections.abc import Sequence
@@ -37,9 +38,17 @@ def _is_narrow(graph: Graph, norm: Node, known: Known) -> bool:
     return 2 * norm.settings.channels <= known.forms[conv.output].shape[1]
 
 
-def narrow_inputs(tasks: Sequence[Task], graph: Graph, known: Known) -> list[Task]:
+def _first_activation(graph: Graph, known: Known) -> set[str]:
+    """In a region that starts from the data."""
+    if not known.needs_gradient.isdisjoint(known.problem.graph.batched):
+        return set()
+    return set([node.output for node in graph.nodes if node.op == "normalize" and _next_convolution(graph, node)][:1])
+
+
+def activations(tasks: Sequence[Task], graph: Graph, known: Known) -> list[Task]:
     norms = (graph.made_by(task.node, "normalize") for task in tasks if task.stage == "input_gradient")
     remade = {norm.output for norm in norms if norm and _is_narrow(graph, norm, known)}
+    remade |= _first_activation(graph, known) & {task.node for task in tasks if task.stage == "input_gradient"}
     waiting: dict[str, Task] = {}
     found = []
     for task in tasks:
