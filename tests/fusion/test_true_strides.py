@@ -104,3 +104,21 @@ def test_sizes_that_vary():
     for shape in (2, 8, 6, 6), (3, 8, 7, 5), (4, 8, 5, 9):
         x = feature_map(*shape)
         assert fused(x).stride() == stock(x).stride()
+
+
+def test_running_out_of_memory_in_a_trace_does_not_end_fusion(monkeypatch):
+    def no_memory(fake):
+        raise torch.OutOfMemoryError("CUDA out of memory.")
+
+    layers = nn.Conv2d(8, 8, 1), nn.GroupNorm(2, 8)
+    model, x = cw.fuse(nn.Sequential(*layers).to(DEVICE)), feature_map(2, 8, 3, 3)
+
+    def fuses_the_convolution():
+        with cw.record() as calls:
+            model(x)
+        return any(call.op == "conv" for call in calls)
+
+    with monkeypatch.context() as patch:
+        patch.setattr("convweld.fusion.true_strides._real", no_memory)
+        assert not fuses_the_convolution()
+    assert fuses_the_convolution()

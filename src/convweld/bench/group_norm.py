@@ -1,7 +1,8 @@
 """GroupNorm and SiLU, forward plus backward, beside eager PyTorch and torch.compile.
 
 Maps and parameters are bfloat16, with no autocast. Under autocast stock would return float32, which in a network is
-only ever rounded to bfloat16 for a convolution.
+only ever rounded to bfloat16 for a convolution. By itself, our side also copies its result and its input's gradient
+into the default layout, as stock gives them. Between two fused convolutions it does not, so that is timed too.
 """
 
 import copy
@@ -16,6 +17,9 @@ from torch import Tensor, nn
 from convweld.bench import inputs, results, sides, timing
 from convweld.bench.sides import OURS, PEERS
 from convweld.bench.softmax import speed_up
+from convweld.nn._direct import Sketch
+from convweld.ops.elementwise.activations import Activation
+from convweld.ops.norm.problem import NormSettings
 from convweld.runtime.context import record
 from convweld.runtime.execute import RUNS_BEFORE_REPLAY
 
@@ -24,6 +28,7 @@ _DTYPE = torch.bfloat16
 _GROUPS = 32
 _PASSES = 5  # forward reads the map and writes one; backward reads two and writes one
 _SIDES = (*PEERS, OURS)
+_INSIDE = "inside"
 
 
 class Computed(NamedTuple):
@@ -38,11 +43,18 @@ def _step(model: nn.Module, forward: Callable[[Tensor], Tensor], x: Tensor, grad
     return Computed(output, *torch.autograd.grad(output, [x, *model.parameters()], gradient))
 
 
+def _inside_a_network(norm: nn.GroupNorm, x: Tensor) -> Tensor:
+    sketch, settings = Sketch(x=x), NormSettings(True, spans="group", channel_groups=norm.num_groups)
+    given = {"weight": norm.weight, "bias": norm.bias, "momentum": 0.0, "eps": norm.eps}
+    sketch.node("activation", Activation("silu"), x=sketch.node("norm", settings, given.items(), x="x"))
+    return sketch.run()
+
+
 def checked_steps(shape: tuple[int, ...], device: torch.device) -> dict[str, Callable[[], Computed]]:
     """Each side's forward and backward. Raises if a result of ours is over twice as far from float32's as eager's."""
     torch.compiler.reset()  # past its limit of traces, the compiled side would run eagerly
     torch.manual_seed(0)
-    model = nn.Sequential(nn.GroupNorm(_GROUPS, shape[1]), nn.SiLU()).to(device, _DTYPE)
+    model = nn.Sequential(norm := nn.GroupNorm(_GROUPS, shape[1]), nn.SiLU()).to(device, _DTYPE)
     for parameter in model.parameters():
         nn.init.uniform_(parameter, 0.5, 1.5)
     # Noise alone is normalized already, and would pass with wrong statistics.
@@ -52,10 +64,11 @@ def checked_steps(shape: tuple[int, ...], device: torch.device) -> dict[str, Cal
     steps: dict[str, Callable[[], Computed]] = {
         side: functools.partial(_step, *sides.prepare(side, model, device), x, gradient) for side in _SIDES
     }
+    steps[_INSIDE] = functools.partial(_step, model, functools.partial(_inside_a_network, norm), x, gradient)
     wide = copy.deepcopy(model).float()
     exact = _step(wide, wide, x.detach().float().requires_grad_(), gradient.float())
-    ours, eager = ([*map(results.relative_error, steps[side](), exact)] for side in (OURS, "eager"))
-    for name, error, eager_error in zip(Computed._fields, ours, eager, strict=True):
+    ours, inside, eager = ([*map(results.relative_error, steps[side](), exact)] for side in (OURS, _INSIDE, "eager"))
+    for name, error, eager_error in zip(Computed._fields * 2, ours + inside, eager * 2, strict=True):
         if not error <= 2 * eager_error:
             raise RuntimeError(f"group norm of {list(shape)}: {name} is off by {error:.2g}, eager's {eager_error:.2g}")
     return steps
@@ -69,11 +82,14 @@ def measure(shape: tuple[int, ...]) -> dict[str, Any]:
         raise RuntimeError(f"group norm of {list(shape)} did not run on convweld")
     for _ in range(RUNS_BEFORE_REPLAY):
         steps[OURS]()
+        steps[_INSIDE]()
+    times = {side: round(timing.autograd_time(step, 11), 2) for side, step in steps.items()}
     return {
         "case": str(list(shape)),
         "kernels": [f"{call.backend}:{call.kernel}" for call in calls],
         "bytes": _PASSES * math.prod(shape) * _DTYPE.itemsize,
-        "us": {side: round(timing.autograd_time(step, 11), 2) for side, step in steps.items()},
+        "inside_us": times.pop(_INSIDE),
+        "us": times,
     }
 
 
@@ -88,7 +104,17 @@ def table(report: dict[str, Any]) -> str:
     def line(row: dict[str, Any]) -> list[str]:
         floor = row["bytes"] / report["copy_bytes_per_us"]
         times = (f"{time:.0f}" for time in (floor, *(row["us"][side] for side in _SIDES)))
-        return [row["case"], *times, f"{speed_up(row):.2f}×", f"{row['us'][OURS] / floor:.2f}×"]
+        over_the_floor = (f"{time / floor:.2f}×" for time in (row["us"][OURS], row["inside_us"]))
+        return [row["case"], *times, f"{speed_up(row):.2f}×", *over_the_floor]
 
-    header = ["Map", "Floor, µs", "Eager", "torch.compile", "convweld", "Speed-up", "Ours over the floor"]
+    header = [
+        "Map",
+        "Floor, µs",
+        "Eager",
+        "torch.compile",
+        "convweld",
+        "Speed-up",
+        "Ours over the floor",
+        "Inside a network",
+    ]
     return results.markdown(report, header, map(line, report["rows"]))

@@ -43,6 +43,7 @@ class Failure(NamedTuple):
     reason: str  # it follows "its forward"
     blames_operands: bool = False  # a call refused its tensors, as it may well do again when it really runs
     blames_view: bool = False  # and that call was `.view`
+    may_pass: bool = False  # memory ran out, as it does when a script searches for the largest batch
     hooked: tuple[weakref.ref[nn.Module], ...] = ()  # it stands while these are, since a hook may be the cause
 
     def stands(self) -> bool:
@@ -80,6 +81,8 @@ def _in_words(obstacle: str) -> str:
 
 def _failure_from(error: Exception) -> Failure:
     refused = isinstance(error, TorchRuntimeError)
+    if "out of memory" in str(error):
+        return Failure("ran out of memory while it was traced", may_pass=True)
     if refused and "call_method view" in str(error):
         return Failure("calls .view on a map whose strides do not allow it", blames_view=True)
     cause = cause_of(error)
@@ -152,7 +155,8 @@ class Capture:
             return found
         hooked = (weakref.ref(each) for each in module.modules() if each is not module and is_watched(each))
         failure = found._replace(hooked=tuple(hooked))
-        if not failure.blames_operands:  # else the caller keeps it, once the input has proved good
+        # The caller keeps one that blames the operands, once the input has proved good.
+        if not (failure.blames_operands or failure.may_pass):
             self.failures[module.training] = failure
         raise NotCapturedError(failure)
 

@@ -8,6 +8,7 @@ from torchvision.ops import SqueezeExcitation
 
 import convweld as cw
 from tests.support.checks import DEVICE, backends
+from tests.support.regions import both_ways
 from tests.support.training import assert_step_conforms, feature_map, randomized
 
 ACTIVATIONS = {
@@ -77,3 +78,15 @@ def test_elu_with_a_scale_runs_as_stock():
             return F.elu_(self[1](self[0](x)), 1.0, 2.0)
 
     assert_step_conforms(randomized(Scaled(*unit())), feature_map(4, 9, 6, 5))
+
+
+def test_gelu_is_as_exact_as_float32_allows():
+    x = torch.cat([torch.linspace(-12, 12, 4094), torch.tensor([-1e30, 1e30])]).view(-1, 8, 2, 2).to(DEVICE)
+    model = nn.Sequential(nn.BatchNorm2d(8, eps=0.25), nn.GELU()).to(DEVICE).eval().requires_grad_(False)
+    model[0].running_var.fill_(0.75)
+    with cw.backend("triton"), cw.record() as calls:
+        found, slope = both_ways(cw.fuse(model), x)
+    assert backends(calls, "batch_norm") == {"triton"}
+    exact, exact_slope = both_ways(F.gelu, x.double())
+    assert ((found - exact).abs() <= 3e-7 * x.abs()).all()
+    torch.testing.assert_close(slope, exact_slope.float(), rtol=3e-7, atol=1e-6)

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from convweld.ops.common.kernels import aligned, at_rows, load_tile, narrow, program_tile
+from convweld.ops.common.kernels import aligned, at_rows, load_for_rows, load_or, load_tile, narrow, program_tile
 from convweld.ops.elementwise.kernels.activations import activate, is_flat, through_activation, through_mask
 from convweld.ops.elementwise.kernels.masks import load_mask, store_mask
 from convweld.runtime.launcher import Unaligned, kernel
@@ -12,7 +12,7 @@ from convweld.runtime.launcher import Unaligned, kernel
 @triton.jit
 def _summed(
     y_ptr: tl.tensor,
-    bias_ptr: tl.tensor,
+    bias: tl.tensor,
     residual_ptr: tl.tensor,
     row: tl.tensor,
     channel: tl.tensor,
@@ -20,9 +20,7 @@ def _summed(
     channels: tl.tensor,
     y_channels: tl.tensor,
 ) -> tl.tensor:
-    value = load_tile(y_ptr, row, channel, inside, y_channels)
-    if bias_ptr is not None:
-        value += tl.load(bias_ptr + channel, mask=channel < channels, other=0.0).to(tl.float32)
+    value = load_tile(y_ptr, row, channel, inside, y_channels) + bias
     if residual_ptr is not None:
         value += load_tile(residual_ptr, row, channel, inside, channels)
     return value
@@ -49,7 +47,16 @@ def bias_apply(
     part, channel = program_tile(y_channels, BLOCK_CHANNELS)
     row = part * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)[:, None]
     inside = (row < rows) & (channel < channels)
-    value = _summed(y_ptr, bias_ptr, residual_ptr, row, channel, inside, channels, y_channels)
+    value = _summed(
+        y_ptr,
+        load_or(bias_ptr, channel, channel < channels, 0.0),
+        residual_ptr,
+        row,
+        channel,
+        inside,
+        channels,
+        y_channels,
+    )
     out = narrow(activate(value, ACT), out_ptr.dtype.element_ty)
     tl.store(at_rows(out_ptr, row, pitch, channel, ALIGN), out, mask=inside)
     if mask_ptr is not None:
@@ -70,6 +77,7 @@ def bias_gradient(
     y_channels: tl.int32,
     pitch: tl.int32,
     parts: tl.int32,
+    STAGES: tl.constexpr,
     ACT: tl.constexpr,
     ALIGN: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
@@ -80,14 +88,15 @@ def bias_gradient(
     channels, y_channels = aligned(channels, ALIGN), aligned(y_channels, ALIGN)
     part, channel = program_tile(y_channels, BLOCK_CHANNELS)
     sums = tl.zeros((BLOCK_ROWS, BLOCK_CHANNELS), tl.float32)
-    for start in range(part * BLOCK_ROWS, rows, parts * BLOCK_ROWS):
+    bias = load_for_rows(bias_ptr, channel, channels, 0.0, BLOCK_ROWS)
+    for start in tl.range(part * BLOCK_ROWS, rows, parts * BLOCK_ROWS, num_stages=STAGES):
         row = start + tl.arange(0, BLOCK_ROWS)[:, None]
         inside = (row < rows) & (channel < channels)
         gradient = load_tile(gradient_ptr, row, channel, inside, aligned(pitch, ALIGN))
         if mask_ptr is not None:
             gradient = through_mask(gradient, load_mask(mask_ptr, row, rows, y_channels, BLOCK_CHANNELS), ACT)
         elif y_ptr is not None:
-            value = _summed(y_ptr, bias_ptr, residual_ptr, row, channel, inside, channels, y_channels)
+            value = _summed(y_ptr, bias, residual_ptr, row, channel, inside, channels, y_channels)
             gradient = tl.where(inside, through_activation(gradient, value, ACT), 0.0)
         else:  # the activation is linear
             gradient = through_activation(gradient, gradient, ACT)

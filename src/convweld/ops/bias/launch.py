@@ -25,10 +25,14 @@ def _launch(kernel: Any, problem: BiasProblem, tiles: Tiling, **arguments: Any) 
     return Launch(kernel, problem.device, tiles.grid, **arguments, pitch=problem.out.pitch, ACT=tuple(problem.act))
 
 
+def _recomputes(problem: BiasProblem) -> bool:
+    """Whether backward works the activation out again. That takes more registers, and its loads must run ahead."""
+    return not (problem.keeps_mask or problem.act.is_linear)
+
+
 def _summing(problem: BiasProblem) -> Tiling:
-    """As many programs as stay resident. An activation that is worked out again takes more registers."""
-    tiles, recomputes = _tiles(problem), not (problem.keeps_mask or problem.act.is_linear)
-    resident = (4 if recomputes else 6) * problem.device.processors
+    """As many programs as stay resident."""
+    tiles, resident = _tiles(problem), (4 if _recomputes(problem) else 6) * problem.device.processors
     return tiles._replace(row_tiles=min(tiles.row_tiles, max(1, resident // tiles.channel_tiles)))
 
 
@@ -42,7 +46,8 @@ def forward(problem: BiasProblem) -> Plan:
 def input_gradient(problem: BiasProblem) -> Plan:
     """It writes y's gradient if it is given a destination for it."""
     tiles, reads, writes = _summing(problem), ("gradient", "mask", *_OPERANDS), ("dy", "sums")
-    step = Step(_launch(kernels.bias_gradient, problem, tiles, parts=tiles.row_tiles), reads + writes)
+    stages = 3 if _recomputes(problem) and problem.device.kind == "cuda" else 1
+    step = Step(_launch(kernels.bias_gradient, problem, tiles, parts=tiles.row_tiles, STAGES=stages), reads + writes)
     return Plan("bias_gradient", reads, writes, {"sums": table_form(tiles.row_tiles, problem.shape[1])}, (step,))
 
 

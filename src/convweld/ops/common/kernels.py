@@ -173,3 +173,24 @@ def at_rows(map_ptr: tl.tensor, row: tl.tensor, pitch: tl.tensor, channel: tl.te
 def load_tile(map_ptr: tl.tensor, row: tl.tensor, channel: tl.tensor, inside: tl.tensor, pitch: tl.tensor) -> tl.tensor:
     """In float32, and zero outside the map."""
     return tl.load(map_ptr + (row.to(tl.int64) * pitch + channel), mask=inside, other=0.0).to(tl.float32)
+
+
+@triton.jit
+def load_or(vector_ptr: tl.tensor, channel: tl.tensor, inside: tl.tensor, DEFAULT: tl.constexpr) -> tl.tensor:
+    if vector_ptr is None:
+        return tl.full(channel.shape, DEFAULT, tl.float32)
+    else:
+        return tl.load(vector_ptr + channel, mask=inside, other=DEFAULT).to(tl.float32)
+
+
+@triton.jit
+def load_for_rows(
+    vector_ptr: tl.tensor, channel: tl.tensor, channels: tl.tensor, DEFAULT: tl.constexpr, ROWS: tl.constexpr
+) -> tl.tensor:
+    """A vector's [1, channels] lanes, once for each row of a tile.
+
+    Triton lays a single row out with a thread a channel, and makes the arithmetic on the tile follow. A row's sum then
+    crosses all warps, and some work is done twice.
+    """
+    channel = tl.broadcast_to(channel, (ROWS, channel.shape[1]))
+    return load_or(vector_ptr, channel, channel < channels, DEFAULT)

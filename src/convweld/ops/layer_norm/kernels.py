@@ -3,16 +3,30 @@
 import triton
 import triton.language as tl
 
-from convweld.ops.common.kernels import aligned, load_tile, narrow
+from convweld.ops.common.kernels import aligned, load_for_rows, load_tile, narrow
 from convweld.ops.elementwise.kernels.activations import activate, through_activation
-from convweld.ops.norm.kernels.forward import load_or
 from convweld.runtime.launcher import Unaligned, kernel
 
 
 @triton.jit
-def _row_mean(value: tl.tensor, inside: tl.tensor, channels: tl.tensor) -> tl.tensor:
-    total = tl.sum(tl.where(inside, value, 0.0), 1, keep_dims=True)
-    return tl.div_rn(total, tl.zeros_like(total) + channels)
+def _vectors(
+    conv_bias_ptr: tl.tensor,
+    weight_ptr: tl.tensor,
+    bias_ptr: tl.tensor,
+    channel: tl.tensor,
+    channels: tl.tensor,
+    BLOCK_ROWS: tl.constexpr,
+) -> tl.tuple:
+    return (
+        load_for_rows(conv_bias_ptr, channel, channels, 0.0, BLOCK_ROWS),
+        load_for_rows(weight_ptr, channel, channels, 1.0, BLOCK_ROWS),
+        load_for_rows(bias_ptr, channel, channels, 0.0, BLOCK_ROWS),
+    )
+
+
+@triton.jit
+def _row_mean(value: tl.tensor, inside: tl.tensor, share: tl.tensor) -> tl.tensor:
+    return tl.sum(tl.where(inside, value, 0.0), 1, keep_dims=True) * share
 
 
 @kernel
@@ -26,28 +40,28 @@ def layer_norm_apply(
     out_ptr: tl.tensor,
     rows: tl.int32,
     channels: tl.int32,
+    STAGES: tl.constexpr,
     ACT: tl.constexpr,
     ALIGN: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
     BLOCK_CHANNELS: tl.constexpr,
 ) -> None:
-    # Reads y, and writes the output and two numbers a row. One tile a program.
+    # Reads y, and writes the output and two numbers a row. The programs take the tiles in turns.
     channels = aligned(channels, ALIGN)
-    channel = tl.arange(0, BLOCK_CHANNELS)[None, :]
-    row = tl.program_id(0) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)[:, None]
-    inside = (row < rows) & (channel < channels)
-    y = load_tile(y_ptr, row, channel, inside, channels) + load_or(conv_bias_ptr, channel, channel < channels, 0.0)
-    mean = _row_mean(y, inside, channels)
-    mean += _row_mean(y - mean, inside, channels)  # the first mean's rounding, so that a constant row's is exact
-    variance = _row_mean((y - mean) * (y - mean), inside, channels)
-    inverse_deviation = tl.div_rn(tl.full(mean.shape, 1.0, tl.float32), tl.sqrt_rn(variance + eps))
-
-    value = (y - mean) * inverse_deviation * load_or(weight_ptr, channel, channel < channels, 1.0)
-    value = activate(value + load_or(bias_ptr, channel, channel < channels, 0.0), ACT)
-    tl.store(out_ptr + (row.to(tl.int64) * channels + channel), narrow(value, out_ptr.dtype.element_ty), mask=inside)
-    if statistics_ptr is not None:
-        tl.store(statistics_ptr + row, mean, mask=row < rows)
-        tl.store(statistics_ptr + rows + row, inverse_deviation, mask=row < rows)
+    channel, share = tl.arange(0, BLOCK_CHANNELS)[None, :], 1.0 / channels
+    conv_bias, weight, bias = _vectors(conv_bias_ptr, weight_ptr, bias_ptr, channel, channels, BLOCK_ROWS)
+    for start in tl.range(tl.program_id(0) * BLOCK_ROWS, rows, tl.num_programs(0) * BLOCK_ROWS, num_stages=STAGES):
+        row = start + tl.arange(0, BLOCK_ROWS)[:, None]
+        inside = (row < rows) & (channel < channels)
+        y = load_tile(y_ptr, row, channel, inside, channels) + conv_bias
+        mean = _row_mean(y, inside, share)
+        mean += _row_mean(y - mean, inside, share)  # the first mean's rounding, so that a constant row's is exact
+        inverse_deviation = tl.rsqrt(_row_mean((y - mean) * (y - mean), inside, share) + eps)
+        out = narrow(activate((y - mean) * inverse_deviation * weight + bias, ACT), out_ptr.dtype.element_ty)
+        tl.store(out_ptr + (row.to(tl.int64) * channels + channel), out, mask=inside)
+        if statistics_ptr is not None:
+            tl.store(statistics_ptr + row, mean, mask=row < rows)
+            tl.store(statistics_ptr + rows + row, inverse_deviation, mask=row < rows)
 
 
 @kernel
@@ -71,12 +85,8 @@ def layer_norm_gradient(
     # Reads the gradient and y, and writes y's gradient. The programs take the tiles in turns, and each keeps its
     # [3, channels] shares in the gradients of the convolution's bias, the weight and the bias in registers.
     channels = aligned(channels, ALIGN)
-    channel = tl.arange(0, BLOCK_CHANNELS)[None, :]
-    conv_bias = load_or(conv_bias_ptr, channel, channel < channels, 0.0)
-    weight, bias = (
-        load_or(weight_ptr, channel, channel < channels, 1.0),
-        load_or(bias_ptr, channel, channel < channels, 0.0),
-    )
+    channel, share = tl.arange(0, BLOCK_CHANNELS)[None, :], 1.0 / channels
+    conv_bias, weight, bias = _vectors(conv_bias_ptr, weight_ptr, bias_ptr, channel, channels, BLOCK_ROWS)
     at_conv_bias = tl.zeros((BLOCK_ROWS, BLOCK_CHANNELS), tl.float32)
     at_weight, at_bias = at_conv_bias, at_conv_bias
     for start in tl.range(tl.program_id(0) * BLOCK_ROWS, rows, tl.num_programs(0) * BLOCK_ROWS, num_stages=STAGES):
@@ -91,7 +101,7 @@ def layer_norm_gradient(
         )
         at_normed = gradient * weight
         slope, offset = tl.sum(at_normed * normed, 1, keep_dims=True), tl.sum(at_normed, 1, keep_dims=True)
-        at_y = (at_normed - (slope * normed + offset) * (1.0 / channels)) * inverse_deviation
+        at_y = (at_normed - (slope * normed + offset) * share) * inverse_deviation
         at_conv_bias += at_y
         at_weight += gradient * normed
         at_bias += gradient

@@ -17,21 +17,21 @@ from convweld.runtime.steps import Length, Plan, Step
 _OPERANDS = ("y", "conv_bias", "weight", "bias")
 
 
-# A tile has more elements, and more threads, if one row does.
-FORWARD = Tile(2048, 128)
-BACKWARD = Tile(1024, 128, programs_per_processor=4, stages=3)
+# One warp a program, so that a row's sums need no barrier. A tile has more elements, and more warps, if one row does.
+FORWARD = Tile(512, 32, programs_per_processor=16, stages=4)
+BACKWARD = Tile(512, 32, programs_per_processor=12, stages=3)
 
 
-def _launch(kernel: Any, problem: LayerNormProblem, tile: Tile, **arguments: Any) -> Launch:
-    rows, channels = rows_of(problem.shape), problem.shape[1]
+def _launch(kernel: Any, problem: LayerNormProblem, tile: Tile) -> Launch:
+    rows, channels, device = rows_of(problem.shape), problem.shape[1], problem.device
     block_channels = max(power_of_two(channels), 16)
-    block_rows, growth = max(tile.elements // block_channels, 1), min(max(block_channels // tile.elements, 1), 4)
-    resident = max(tile.programs_per_processor // growth, 1) * problem.device.processors
-    programs = min(ceil_div(rows, block_rows), resident if tile.programs_per_processor else rows)
+    block_rows, growth = max(tile.elements // block_channels, 1), max(block_channels // tile.elements, 1)
+    programs = min(ceil_div(rows, block_rows), max(tile.programs_per_processor // growth, 1) * device.processors)
+    stages = tile.stages if device.kind == "cuda" and block_channels <= 2048 else 1
     return Launch(
-        kernel, problem.device, (programs,), rows=rows, channels=channels, **arguments, ACT=tuple(problem.act),
+        kernel, device, (programs,), rows=rows, channels=channels, STAGES=stages, ACT=tuple(problem.act),
         ALIGN=alignment(channels), BLOCK_ROWS=block_rows, BLOCK_CHANNELS=block_channels,
-        num_warps=problem.device.warps(tile.threads * growth),
+        num_warps=device.warps(tile.threads * growth),
     )  # fmt: skip
 
 
@@ -44,11 +44,7 @@ def forward(problem: LayerNormProblem) -> Plan:
 
 def input_gradient(problem: LayerNormProblem) -> Plan:
     """It writes each gradient for which it is given a destination."""
-    reads, pipelined = (
-        ("gradient", *_OPERANDS, "statistics"),
-        problem.device.kind == "cuda" and problem.shape[1] <= 2048,
-    )
-    launch = _launch(kernels.layer_norm_gradient, problem, BACKWARD, STAGES=BACKWARD.stages if pipelined else 1)
+    reads, launch = ("gradient", *_OPERANDS, "statistics"), _launch(kernels.layer_norm_gradient, problem, BACKWARD)
     total = over_parts(
         norm_parameter_gradients, NormProblem(problem.device, problem.dtype, problem.shape, problem.dtype)
     )

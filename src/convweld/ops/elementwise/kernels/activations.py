@@ -17,6 +17,22 @@ def _sigmoid(value: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _normal(value: tl.tensor) -> tl.tuple:
+    """The standard normal distribution's share below the value, and exp(−value² / 2).
+
+    The tail is that exponential times a polynomial in t, fitted to within 10⁻⁸. `tl.erf` takes twice the instructions.
+    """
+    bell, below = tl.exp2(value * value * -0.7213475204444817), 1.0 + 0.278 * tl.abs(value)
+    if INTERPRETED or not on_nvidia():
+        t = 1.0 / below
+    else:
+        t = tl.inline_asm_elementwise("rcp.approx.ftz.f32 $0, $1;", "=f,f", [below], tl.float32, True, 1)
+    tail = 0.297421835 + t * (-0.27787568 + t * (0.41703709 + t * -0.110136889))
+    tail = bell * t * (0.117192209 + t * (0.0563614251 + t * tail))
+    return tl.where(value < 0.0, tail, 1.0 - tail), bell
+
+
+@triton.jit
 def _expm1(value: tl.tensor) -> tl.tensor:
     """exp(value) − 1 for a value that is not positive. Near zero the difference would cancel, so a series serves."""
     series = 1.0 / 24 + value * (1.0 / 120 + value * (1.0 / 720 + value * (1.0 / 5040)))
@@ -51,7 +67,7 @@ def activate(value: tl.tensor, ACT: tl.constexpr, slopes: tl.tensor = None) -> t
     elif ACT[0] == "hardswish":
         value = value * tl.minimum(tl.maximum(value + 3.0, 0.0), 6.0) * (1.0 / 6.0)
     elif ACT[0] == "gelu":
-        value = 0.5 * value * (1.0 + tl.erf(value * 0.7071067811865476))
+        value *= _normal(value)[0]
     elif ACT[0] == "gelu_tanh":
         value = value * _sigmoid(1.5957691216057308 * value * (1.0 + 0.044715 * value * value))
     elif ACT[0] == "mish":
@@ -97,8 +113,8 @@ def through_activation(gradient: tl.tensor, value: tl.tensor, ACT: tl.constexpr,
     elif ACT[0] == "hardswish":
         gradient = tl.where(value <= -3.0, 0.0, tl.where(value < 3.0, gradient * (value * (1.0 / 3.0) + 0.5), gradient))
     elif ACT[0] == "gelu":
-        density = 0.3989422804014327 * tl.exp(-0.5 * value * value)
-        gradient *= 0.5 * (1.0 + tl.erf(value * 0.7071067811865476)) + value * density
+        share, bell = _normal(value)
+        gradient *= share + 0.3989422804014327 * value * bell
     elif ACT[0] == "gelu_tanh":
         gate = _sigmoid(1.5957691216057308 * value * (1.0 + 0.044715 * value * value))
         gradient *= gate * (1.0 + value * (1.0 - gate) * 1.5957691216057308 * (1.0 + 0.134145 * value * value))

@@ -10,8 +10,9 @@ counts. A program takes a few whole groups of one sample, in LANES lanes each.
 import triton
 import triton.language as tl
 
+from convweld.ops.common.kernels import load_or
 from convweld.ops.norm.kernels.backward import add_parts, store_optional
-from convweld.ops.norm.kernels.forward import load_or, merge_parts
+from convweld.ops.norm.kernels.forward import merge_parts
 from convweld.ops.norm.kernels.segments import table_of
 from convweld.ops.norm.kernels.statistics import GAP, INVERSE_DEVIATION, MEAN, SCALE, SHIFT, per_channel, statistics_of
 from convweld.runtime.launcher import Unaligned, kernel

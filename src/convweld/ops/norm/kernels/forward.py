@@ -3,7 +3,16 @@
 import triton
 import triton.language as tl
 
-from convweld.ops.common.kernels import aligned, load_tile, merge_moments, narrow, pitch_of, program_tile, store_moments
+from convweld.ops.common.kernels import (
+    aligned,
+    load_or,
+    load_tile,
+    merge_moments,
+    narrow,
+    pitch_of,
+    program_tile,
+    store_moments,
+)
 from convweld.ops.elementwise.kernels.activations import activate, is_flat
 from convweld.ops.elementwise.kernels.masks import store_mask
 from convweld.ops.norm.kernels.segments import segment_of
@@ -80,14 +89,6 @@ def norm_moments(
     count = (steps - 1.0) * BLOCK_ROWS + tl.minimum(rows - last, BLOCK_ROWS)
     mean, m2 = _merge_lanes(count, counts, origins, means, m2s)
     store_moments(moments_ptr, part, channel, channels, count, mean[None, :], m2[None, :])
-
-
-@triton.jit
-def load_or(vector_ptr: tl.tensor, channel: tl.tensor, inside: tl.tensor, DEFAULT: tl.constexpr) -> tl.tensor:
-    if vector_ptr is None:
-        return tl.full(channel.shape, DEFAULT, tl.float32)
-    else:
-        return tl.load(vector_ptr + channel, mask=inside, other=DEFAULT).to(tl.float32)
 
 
 @triton.jit
