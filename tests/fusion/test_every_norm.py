@@ -276,3 +276,29 @@ def test_backward_makes_the_first_activation_and_an_upsampled_map_again():
         torch.autograd.grad(y.square().sum(), [*m.parameters()]) for y, m in ((out, fused), (model(x), model))
     )
     torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
+
+
+class Stopped(nn.Module):
+    """One step that lowering would remove runs under `no_grad`, and so stops the gradient."""
+
+    def __init__(self, place):
+        super().__init__()
+        self.first, self.norm, self.last, self.place = nn.Conv2d(8, 8, 1), nn.LayerNorm(8), nn.Conv2d(8, 8, 1), place
+
+    def at(self, place, function, value):
+        if place != self.place:
+            return function(value)
+        with torch.no_grad():
+            return function(value)
+
+    def forward(self, x):
+        y = self.at("permute", lambda y: y.permute(0, 2, 3, 1), self.at("divide", lambda y: y / 1.0, self.first(x)))
+        y = self.at("back", lambda y: y.permute(0, 3, 1, 2), self.norm(y))
+        return self.last(self.at("contiguous", lambda y: y.contiguous(), y)) + x
+
+
+@pytest.mark.parametrize("place", ["divide", "permute", "back", "contiguous"])
+def test_a_step_under_no_grad_still_stops_the_gradient(place):
+    model, x = Stopped(place).to(DEVICE), feature_map(2, 8, 3, 3)
+    torch.testing.assert_close(step(cw.fuse(copy.deepcopy(model)), [x]), step(model, [x]))
+    assert "1 graph." in str(cw.explain(model, x))

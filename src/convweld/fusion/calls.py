@@ -3,12 +3,13 @@
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 from torch import Tensor, fx
 
 from convweld.fusion.dynamo import example
 from convweld.nn import _markers
 from convweld.ops.common.library import might_overrun
-from convweld.runtime.torch_compat import OPERATORS
+from convweld.runtime.torch_compat import OPERATORS, tree_leaves
 
 MARKERS = (_markers.convolution, _markers.norm, _markers.layer_norm, _markers.shift, _markers.softmax)
 
@@ -43,6 +44,8 @@ BLIND = _IN_PLACE_OPERATORS.union(
 _READ_ONLY = BLIND | _names("view view_as reshape flatten contiguous matmul bmm dropout cross_entropy group_norm")
 _ADVANCING = _names("batch_norm instance_norm")
 _MAY_WORK_IN_PLACE = _ACTIVATIONS | _names("dropout") | at_any_rank("dropout")
+_VALUES = (Tensor, torch.SymInt, torch.SymFloat, torch.SymBool, int, float)
+_HARMLESS = ("_assert", "_assert_scalar", "_check", "_log_api_usage_once")
 CHANGES_STRIDES = _names("transpose_ t_ squeeze_ unsqueeze_ swapaxes_ swapdims_ as_strided_ resize_ resize_as_ set_")
 
 
@@ -83,3 +86,16 @@ def may_change(node: fx.Node) -> list[fx.Node]:
         return node.all_input_nodes
     says_so = node.kwargs.get("inplace") or (name in _MAY_WORK_IN_PLACE and node.args[-1] is True)
     return node.all_input_nodes[:1] if says_so or name.endswith("_") or name in _IN_PLACE_OPERATORS else []
+
+
+def changes_state(node: fx.Node) -> bool:
+    """A call that gives no value is made for its effect, such as turning autocast or gradients on or off."""
+    gives_value = any(isinstance(leaf, _VALUES) for leaf in tree_leaves(example(node)))
+    return node.op.startswith("call") and not gives_value and name_of(node) not in _HARMLESS
+
+
+def in_the_same_modes(first: fx.Node, last: fx.Node) -> bool:
+    """Whether no such call lies between the two. A copy or a view that is made under `no_grad` stops a gradient."""
+    while first is not last and not changes_state(first):
+        first = first.next
+    return first is last

@@ -5,8 +5,7 @@ from collections import defaultdict
 from collections.abc import Collection, Hashable, Iterator, Mapping
 from typing import Any, NamedTuple
 
-import torch
-from torch import Tensor, fx
+from torch import fx
 
 from convweld.fusion import calls
 from convweld.fusion.dynamo import example
@@ -16,21 +15,11 @@ from convweld.graph import rewrites
 from convweld.graph.nodes import NORMS, PRIMITIVES, Graph
 from convweld.nn import _markers
 from convweld.ops.norm.problem import NormSettings
-from convweld.runtime.torch_compat import tree_leaves
-
-_VALUES = (Tensor, torch.SymInt, torch.SymFloat, torch.SymBool, int, float)
-_HARMLESS = ("_assert", "_assert_scalar", "_check", "_log_api_usage_once")
 
 
 class _Effects(NamedTuple):
     reads: set[Hashable]  # memory, by its root
     writes: set[Hashable]
-
-
-def _changes_state(node: fx.Node) -> bool:
-    """A call that gives no value is made for its effect, such as turning autocast or gradients on or off."""
-    gives_value = any(isinstance(leaf, _VALUES) for leaf in tree_leaves(example(node)))
-    return node.op.startswith("call") and not gives_value and calls.name_of(node) not in _HARMLESS
 
 
 def _effects(node: fx.Node, roots: Mapping[fx.Node, fx.Node]) -> _Effects:
@@ -55,7 +44,7 @@ class _Order:
     def __init__(self, graph: fx.Graph, roots: Mapping[fx.Node, fx.Node]) -> None:
         self.nodes = list(graph.nodes)
         self.place = {node: index for index, node in enumerate(self.nodes)}
-        self.walls = {self.place[node] for node in self.nodes if _changes_state(node)}
+        self.walls = {self.place[node] for node in self.nodes if calls.changes_state(node)}
         self._effects = {node: _effects(node, roots) for node in self.nodes if node.op.startswith("call")}
         self._readers: defaultdict[Hashable, list[int]] = defaultdict(list)
         self._writers: defaultdict[Hashable, list[int]] = defaultdict(list)

@@ -85,23 +85,21 @@ def _turn(node: fx.Node, x: fx.Node, turned: fx.Node) -> bool:
 
 def _unpermute(permute: fx.Node, norm: fx.Node) -> None:
     graph, order = permute.graph, channels_last_order(example(permute).dim())
-    if not _turn(norm, permute, permute.all_input_nodes[0]):
+    if not calls.in_the_same_modes(permute, norm) or not _turn(norm, permute, permute.all_input_nodes[0]):
         return
     last = norm
     while len(last.users) == 1 and _turn(user := next(iter(last.users)), last, last):
         last = user
-    for user in (users := list(last.users)):
-        if (
-            len(users) == 1
-            and (back := _order(user))
-            and tuple(order[axis] for axis in back) == tuple(range(len(order)))
-        ):
-            user.replace_all_uses_with(last)
-            graph.erase_node(user)
-        else:
-            with graph.inserting_before(user):
-                again = graph.call_method("permute", (last, order))
-            again.meta["example_value"] = example(last).permute(order)
+    users = list(last.users)
+    back = _order(users[0]) if len(users) == 1 and calls.in_the_same_modes(last, users[0]) else None
+    if back and tuple(order[axis] for axis in back) == tuple(range(len(order))):
+        users[0].replace_all_uses_with(last)
+        graph.erase_node(users[0])
+    else:
+        with graph.inserting_after(last):
+            again = graph.call_method("permute", (last, order))
+        again.meta["example_value"] = example(last).permute(order)
+        for user in users:
             user.replace_input_with(last, again)
     if not permute.users:
         graph.erase_node(permute)

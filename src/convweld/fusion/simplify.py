@@ -59,8 +59,9 @@ def remove_unit_factors(graph: fx.Graph) -> None:
             # These make a tensor that their own backward does not read, so it may take the quotient's place.
             x = node.all_input_nodes[0]
             if is_map(x) and len(x.users) == 1 and (calls.name_of(x) == "add" or x.target is _markers.convolution):
-                x.meta["example_value"] = example(node)
-                _replace(node, x)
+                if calls.in_the_same_modes(x, node):
+                    x.meta["example_value"] = example(node)
+                    _replace(node, x)
 
 
 def skip_contiguous(graph: fx.Graph) -> None:
@@ -75,7 +76,8 @@ def skip_contiguous(graph: fx.Graph) -> None:
     for node in found:
         x = node.all_input_nodes[0]
         are_blind = all(calls.is_blind(user) and roots[user] is user and is_map(user) for user in node.users)
-        if are_blind and all(changes.get(roots[each], node) <= node for each in (x, node)):
+        keeps_gradient = all(calls.in_the_same_modes(node, user) for user in node.users)
+        if are_blind and keeps_gradient and all(changes.get(roots[each], node) <= node for each in (x, node)):
             for user in node.users:
                 user.meta["own_layout"] = True
             _replace(node, x)
@@ -87,12 +89,8 @@ def mark_stock_convolutions(graph: fx.Graph) -> None:
         axes = _AXES.get(node.target, 0) if node.op == "call_function" else 0
         if axes and (given := calls.bound(node, _CONV)) and is_map(node) and example(node).dim() == axes + 2:
             settings = [given[name] for name in ("stride", "padding", "dilation")]
-            is_fixed = not any(isinstance(each, fx.Node) for each in tree_leaves((settings, given["groups"])))
-            if (
-                is_fixed
-                and is_map(given["weight"])
-                and all(type(size) is int for size in example(given["weight"]).shape)
-            ):
+            sizes = tree_leaves((settings, given["groups"], *example(given["weight"]).shape))
+            if is_map(given["weight"]) and all(type(size) in (int, str) for size in sizes):
                 window = (*(per_axis(setting, axes) for setting in settings), given["groups"])
                 node.target, node.kwargs = _markers.convolution, {}
                 node.args = (node.args[0], given["weight"], given["bias"], window, True)
