@@ -37,7 +37,7 @@ def assert_matches_stock(stock, *inputs):
     ("name", "norms"),
     [
         ("resnet50", 53),
-        ("mobilenet_v3_small", 34),
+        pytest.param("mobilenet_v3_small", 34, marks=pytest.mark.slow),
         pytest.param("shufflenet_v2_x0_5", 56, marks=pytest.mark.slow),
         ("timm/resnet10t", 14),
         pytest.param("timm/tf_efficientnet_b0", 49, marks=pytest.mark.slow),

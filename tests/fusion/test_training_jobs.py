@@ -126,7 +126,7 @@ def variant(launch, leading):
     )
 
 
-@pytest.mark.parametrize("frozen", [True, False])
+@pytest.mark.parametrize("frozen", [True, pytest.param(False, marks=pytest.mark.slow)])
 def test_new_image_sizes_soon_stop_needing_new_kernels(monkeypatch, frozen):
     monkeypatch.setattr(precompile, "_seen", defaultdict(set))
     monkeypatch.setattr(precompile, "compiles", lambda device: True)

@@ -78,12 +78,12 @@ def other_norms():
     """An instance norm with running statistics, ten channels a group, and layer norms."""
     norms = nn.InstanceNorm2d(320, affine=True, track_running_stats=True), nn.GroupNorm(32, 320)
     run(nn.Sequential(*norms, nn.SiLU()).to(HALF), blank(8, 320, 64, 64))
-    for channels in 96, 768:
+    for channels in 96, 8192:
         layers = nn.Conv2d(8, channels, 1), LayerNorm2d(channels), nn.GELU()
         run(nn.Sequential(*layers).to(HALF), blank(256, 8, 14, 14))
 
 
-@pytest.mark.parametrize("arch", ["sm_86", pytest.param("sm_90", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("arch", ["sm_90", pytest.param("gfx942", marks=pytest.mark.slow)])
 def test_compiles_the_other_norms(arch):
     by_sample = {"norm_sample_finalize", "norm_sample_gradient_finalize", "norm_parameter_gradients"}
     assert assert_compiles(other_norms, arch) >= by_sample | {"layer_norm_apply", "layer_norm_gradient"}

@@ -97,7 +97,7 @@ def run(model, x, **options):
         return step(cw.fuse(copy.deepcopy(model)), [x], torch.bfloat16, **options)
 
 
-@pytest.mark.parametrize("training", [True, False])
+@pytest.mark.parametrize("training", [True, pytest.param(False, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("name", BLOCKS)
 def test_other_weights_and_inputs_give_the_planned_bits(planned_runs, mixed_back_ends, name, training):
     first, second = (randomized(BLOCKS[name]()).train(training) for _ in range(2))

@@ -70,6 +70,15 @@ PATHS = {
 }
 
 
+# These take the interpreter longest, and each kernel has another dtype besides.
+SLOW = {
+    ("sliding", torch.float16),
+    ("sliding", torch.bfloat16),
+    ("norm_apply", torch.bfloat16),
+    ("fold_moments", torch.bfloat16),
+}
+
+
 def layers(kernel, dtype):
     """Weights that the dtype holds exactly, so that only the arithmetic is judged."""
     layer = PATHS[kernel][0]().to(dtype).float()
@@ -108,7 +117,14 @@ def assert_holds_the_bound(fused, stock, kernel, dtype, data, shape):
 
 
 @pytest.mark.usefixtures("always_gram")
-@pytest.mark.parametrize(("kernel", "dtype"), [(kernel, dtype) for kernel in PATHS for dtype in PATHS[kernel][1]])
+@pytest.mark.parametrize(
+    ("kernel", "dtype"),
+    [
+        pytest.param(kernel, dtype, marks=[pytest.mark.slow] * ((kernel, dtype) in SLOW))
+        for kernel in PATHS
+        for dtype in PATHS[kernel][1]
+    ],
+)
 def test_any_offset_scale_outlier_and_constant_channel(kernel, dtype):
     stock, compared = layers(kernel, dtype), set()
     fused = cw.fuse(copy.deepcopy(stock))

@@ -106,7 +106,7 @@ def test_nan_stays_in_its_group():
         torch.testing.assert_close(cw.fuse(copy.deepcopy(model))(x), model(x), equal_nan=True)
 
 
-@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize("dtype", [FLOATS[0], *(pytest.param(dtype, marks=pytest.mark.slow) for dtype in FLOATS[1:])])
 @pytest.mark.parametrize("kind", NORMS)
 def test_any_offset_scale_outlier_and_constant_channel(kind, dtype):
     stock, compared = randomized(build(kind, 16)).to(dtype), set()

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 import convweld as cw
 from convweld.ops.resample.problem import AdaptivePool, AveragePool, Resize
-from tests.support.checks import FLOATS, assert_conforms, assert_repeats, backends
+from tests.support.checks import DEVICE, FLOATS, assert_conforms, assert_repeats, backends
 from tests.support.properties import for_each
 from tests.support.regions import alone, both_ways, on_our_kernels
 from tests.support.training import feature_map, noise
@@ -88,7 +88,7 @@ def test_any_average_pool():
         x = feature_map(2, 3, *sides, channels_last=False)
         assert_like_stock("avg_pool", settings, x, lambda x: F.avg_pool2d(x, *settings))
 
-    for_each(st.tuples(axis, axis, st.booleans(), st.booleans()), check, examples=25)
+    for_each(st.tuples(axis, axis, st.booleans(), st.booleans()), check, examples=25 if DEVICE == "cuda" else 10)
 
 
 @pytest.mark.parametrize(
