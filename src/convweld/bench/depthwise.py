@@ -1,6 +1,7 @@
 """Depthwise convolution, forward plus both gradients, beside PyTorch in both layouts with `cudnn.benchmark` on."""
 
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple, Protocol
 
@@ -11,12 +12,15 @@ from torch.nn import functional
 from convweld.bench import results, sides, timing
 from convweld.ops.depthwise.api import depthwise_conv2d
 from convweld.runtime.context import record
+from convweld.runtime.device import Device
+from convweld.runtime.precompile import planning_for
 
 LAYOUTS = {"channels_last": torch.channels_last, "nchw": torch.contiguous_format}
 _TOLERANCE = {"bfloat16": 4e-3, "float16": 5e-4, "float32": 2e-5}  # twice a rounding; in float32, a long sum's drift
 
 
 Operands = tuple[Tensor, Tensor, Tensor]
+Launches = list[tuple[Any, tuple[Any, ...]]]
 
 
 class Layer(Protocol):
@@ -97,6 +101,24 @@ def step(convolve: Callable[..., Tensor], case: Layer, x: Tensor, weight: Tensor
     leaves = (x.detach().requires_grad_(), weight.detach().requires_grad_())
     y = convolve(*leaves, **case.geometry)
     return y, *torch.autograd.grad(y, leaves, dy)
+
+
+def launches(
+    convolve: Callable[..., Tensor], make_operands: Callable[..., Operands], cases: Sequence[Layer], device: Device
+) -> Launches:
+    """All that these cases would launch on a GPU, with dtypes in place of tensors."""
+    with planning_for(device) as listing:
+        for case, layout in itertools.product(cases, LAYOUTS):
+            step(convolve, case, *make_operands(case, layout, "meta"))
+    return [(launch, tuple(getattr(each, "dtype", each) for each in leading)) for launch, leading in listing.launches]
+
+
+def compile_all(listed: Launches) -> None:
+    from convweld.runtime import compiler
+
+    for launch, leading in listed:
+        launch.compile_ahead(leading)
+    compiler.wait_for_all()
 
 
 def _time(convolve: Callable[..., Tensor], case: Layer, tensors: Operands, repeats: int) -> float:

@@ -1,6 +1,5 @@
 """3-D depthwise convolution, forward plus both gradients, beside PyTorch in both layouts with `cudnn.benchmark` on."""
 
-import itertools
 from collections.abc import Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -10,7 +9,6 @@ import torch
 from convweld.bench import depthwise, results, sides, timing
 from convweld.ops.depthwise.api import depthwise_conv3d
 from convweld.runtime.device import Device, describe
-from convweld.runtime.precompile import planning_for
 
 LAYOUTS = {"channels_last": torch.channels_last_3d, "nchw": torch.contiguous_format}
 _REPEATS = 5  # few, since PyTorch's side is slow
@@ -58,12 +56,8 @@ def operands(case: Case, layout: str, device: str = "cuda") -> depthwise.Operand
     return x.to(memory_format=LAYOUTS[layout]), weight / weight[0].numel() ** 0.5, dy.to(memory_format=LAYOUTS[layout])
 
 
-def launches(cases: Sequence[Case], device: Device) -> list[tuple[Any, tuple[Any, ...]]]:
-    """All that these cases would launch on a GPU, with dtypes in place of tensors."""
-    with planning_for(device) as listing:
-        for case, layout in itertools.product(cases, LAYOUTS):
-            depthwise.step(depthwise_conv3d, case, *operands(case, layout, "meta"))
-    return [(launch, tuple(getattr(each, "dtype", each) for each in leading)) for launch, leading in listing.launches]
+def launches(cases: Sequence[Case], device: Device) -> depthwise.Launches:
+    return depthwise.launches(depthwise_conv3d, operands, cases, device)
 
 
 def measure(case: Case) -> dict[str, Any]:
@@ -73,12 +67,8 @@ def measure(case: Case) -> dict[str, Any]:
 def run(command: str, quick: bool = False) -> dict[str, Any]:
     if not torch.cuda.is_available():
         raise RuntimeError("the 3-D depthwise benchmark needs a GPU, and PyTorch finds none")
-    from convweld.runtime import compiler
-
     cases = _QUICK if quick else CASES
-    for launch, leading in launches(cases, describe(sides.default_device())):
-        launch.compile_ahead(leading)
-    compiler.wait_for_all()
+    depthwise.compile_all(launches(cases, describe(sides.default_device())))
     with sides.cudnn(benchmark=True):
         rows = [measure(case) for case in cases]
     return results.report("depthwise_3d", command, rows, copy_bytes_per_us=round(timing.copy_bandwidth()))

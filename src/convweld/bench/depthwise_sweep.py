@@ -1,6 +1,7 @@
 """Depthwise convolution over every common kernel, side, layout and dtype, to find where we are at our worst."""
 
 import itertools
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -8,8 +9,7 @@ import torch
 from convweld.bench import depthwise, results, sides
 from convweld.bench.depthwise import LAYOUTS, Case
 from convweld.ops.depthwise.api import depthwise_conv2d
-from convweld.runtime.device import describe
-from convweld.runtime.precompile import planning_for
+from convweld.runtime.device import Device, describe
 
 _CHANNELS = 192
 _ELEMENTS = 2**25  # in a map, about
@@ -28,23 +28,15 @@ def _measure(case: Case) -> dict[str, Any]:
         return depthwise.measure(case, repeats=5)
 
 
-def launches(cases: tuple[Case, ...], device: Any) -> list[tuple[Any, tuple[Any, ...]]]:
-    """All that these cases would launch on a GPU, with dtypes in place of tensors."""
-    with planning_for(device) as listing:
-        for case, layout in itertools.product(cases, LAYOUTS):
-            depthwise.step(depthwise_conv2d, case, *depthwise.operands(case, layout, "meta"))
-    return [(launch, tuple(getattr(each, "dtype", each) for each in leading)) for launch, leading in listing.launches]
+def launches(cases: Sequence[Case], device: Device) -> depthwise.Launches:
+    return depthwise.launches(depthwise_conv2d, depthwise.operands, cases, device)
 
 
 def run(command: str, quick: bool = False) -> dict[str, Any]:
     if not torch.cuda.is_available():
         raise RuntimeError("the depthwise sweep needs a GPU, and PyTorch finds none")
-    from convweld.runtime import compiler
-
     cases = _QUICK if quick else CASES
-    for launch, leading in launches(cases, describe(sides.default_device())):
-        launch.compile_ahead(leading)
-    compiler.wait_for_all()
+    depthwise.compile_all(launches(cases, describe(sides.default_device())))
     return results.report("depthwise_sweep", command, [_measure(case) for case in cases])
 
 

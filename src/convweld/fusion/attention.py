@@ -7,17 +7,14 @@ from convweld.fusion import aliasing, calls
 from convweld.fusion.dynamo import example
 from convweld.ops.common.tensors import is_traced
 from convweld.ops.softmax.narrow import NarrowSoftmax
-from convweld.runtime.context import state
-from convweld.runtime.device import describe, triton_refusals
+from convweld.runtime.registry import runs_kernels
 
 # Below this many elements, the host would lose more time than the GPU gains.
 LEAST_ELEMENTS = 2**22
 
 
 def _softmax(x: Tensor, dim: int) -> Tensor:
-    backend = state.context.backend
-    refused = backend not in (None, "triton") or triton_refusals(describe(x.device), requested=bool(backend))
-    if refused or x.numel() < LEAST_ELEMENTS:
+    if not runs_kernels(x.device) or x.numel() < LEAST_ELEMENTS:
         return x.softmax(dim, torch.float32)
     return NarrowSoftmax.apply(x, dim)
 

@@ -10,8 +10,7 @@ from convweld.fusion import aliasing, calls
 from convweld.fusion.dynamo import example
 from convweld.ops.common.tensors import FLOATS, is_traced
 from convweld.ops.softmax.cross_entropy.api import cross_entropy
-from convweld.runtime.context import state
-from convweld.runtime.device import describe, triton_refusals
+from convweld.runtime.registry import runs_kernels
 
 _PARAMETERS = {
     "target": None,
@@ -27,9 +26,7 @@ _PARAMETERS = {
 def _on_kernels(logits: Tensor, target: Tensor, *, exposed: tuple[bool, bool], **options: Any) -> Tensor:
     """Our backward reads the logits and probabilities again, where stock's keeps tensors of its own. So those that are
     `exposed` to a later change in place are copied."""
-    backend = state.context.backend
-    refused = backend not in (None, "triton") or triton_refusals(describe(logits.device), requested=bool(backend))
-    if refused or not 0 <= options["label_smoothing"] <= 1:
+    if not runs_kernels(logits.device) or not 0 <= options["label_smoothing"] <= 1:
         return F.cross_entropy(logits, target, **options)
     if logits.requires_grad and torch.is_grad_enabled():
         logits = logits.clone() if exposed[0] else logits

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple, Protocol
 import torch
 
 from convweld.runtime import plans, settings
-from convweld.runtime.context import BACKENDS, Call, Context
-from convweld.runtime.device import Device, triton_refusals
+from convweld.runtime.context import BACKENDS, Call, Context, state
+from convweld.runtime.device import Device, describe, triton_refusals
 from convweld.runtime.errors import BackendError, BuildError
 
 
@@ -172,3 +172,9 @@ class Registry:
 
 
 registry = Registry()
+
+
+def runs_kernels(device: torch.device) -> bool:
+    """Whether this device and the backend in force both allow our Triton kernels."""
+    backend = state.context.backend
+    return backend in (None, "triton") and not triton_refusals(describe(device), requested=bool(backend))

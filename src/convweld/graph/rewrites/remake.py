@@ -42,13 +42,15 @@ def _first_activation(graph: Graph, known: Known) -> set[str]:
     """In a region that starts from the data."""
     if not known.needs_gradient.isdisjoint(known.problem.graph.batched):
         return set()
-    return set([node.output for node in graph.nodes if node.op == "normalize" and _next_convolution(graph, node)][:1])
+    norms = (node for node in graph.nodes if node.op == "normalize" and _next_convolution(graph, node))
+    return {first.output} if (first := next(norms, None)) else set()
 
 
 def activations(tasks: Sequence[Task], graph: Graph, known: Known) -> list[Task]:
-    norms = (graph.made_by(task.node, "normalize") for task in tasks if task.stage == "input_gradient")
+    reached = {task.node for task in tasks if task.stage == "input_gradient"}
+    norms = (graph.made_by(value, "normalize") for value in reached)
     remade = {norm.output for norm in norms if norm and _is_narrow(graph, norm, known)}
-    remade |= _first_activation(graph, known) & {task.node for task in tasks if task.stage == "input_gradient"}
+    remade |= _first_activation(graph, known) & reached
     waiting: dict[str, Task] = {}
     found = []
     for task in tasks:

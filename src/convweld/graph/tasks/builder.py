@@ -90,9 +90,8 @@ class Backward(Builder):
 
     def needs(self, value: str | None) -> bool:
         copy = self.graph.made_by(value, "cast")
-        if conv := self.graph.made_by(value, "convolution") or self.graph.made_by(
-            value, "product"
-        ):  # its bias is another node's
+        # A convolution's bias is another node's.
+        if conv := self.graph.made_by(value, "convolution") or self.graph.made_by(value, "product"):
             return any(map(self.needs, conv.inputs.values()))
         return (copy.inputs["x"] if copy else value) in self.known.needs_gradient
 

@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Callable
+from functools import lru_cache
 
 import torch
 import torch.nn.functional as F
@@ -14,15 +15,18 @@ from convweld.ops.layout.api import conform, copier
 from convweld.runtime.memory import Form, allocate, map_form
 from convweld.runtime.steps import Plan, Step, delivered
 
+# Every call into the library asks for several forms, and the host would work each out again.
+_dense_form = lru_cache(maxsize=4096)(map_form)
+
 
 def _seen_as(dense: Tensor, shape: tuple[int, ...]) -> Tensor:
     """A channels-last tensor in this shape, with strides from which PyTorch can tell its layout."""
-    strides = map_form(shape, dense.dtype).strides
+    strides = _dense_form(shape, dense.dtype).strides
     return dense if (dense.shape, dense.stride()) == (shape, strides) else dense.as_strided(shape, strides)
 
 
-def _delivered(result: Tensor, shape: tuple[int, ...]) -> Tensor:
-    return _seen_as(conform(result, map_form(result.shape, result.dtype)), shape)
+def _channels_last(result: Tensor, shape: tuple[int, ...]) -> Tensor:
+    return _seen_as(conform(result, _dense_form(result.shape, result.dtype)), shape)
 
 
 class _Convolutions:
@@ -50,21 +54,21 @@ class _Convolutions:
 
     def forward(self, x: Tensor, w: Tensor) -> Tensor:
         y = torch.convolution(self._padded(x), _seen_as(w, self._problem.weight), None, *self._window)
-        return _delivered(y, self._problem.unfolded_output)
+        return _channels_last(y, self._problem.unfolded_output)
 
     def data_gradient(self, dy: Tensor, w: Tensor, onto: Tensor | None) -> Tensor:
         # PyTorch wants an input only for its shape, and `onto` has that.
         lends = not (any(self._surplus) or self._problem.pitch)
-        form = map_form(self._padded_shape, dy.dtype)
+        form = _dense_form(self._padded_shape, dy.dtype)
         unread = _seen_as(onto, form.shape) if onto is not None and lends else allocate(form, dy.device)
         dx = self._backward(dy, unread, _seen_as(w, self._problem.weight), (True, False, False))[0]
         if any(self._surplus):
             dx = dx[tuple(map(slice, self._problem.input))]
-        dx = _delivered(dx, self._problem.unfolded_input)
+        dx = _channels_last(dx, self._problem.unfolded_input)
         return dx if onto is None else dx.add_(onto)
 
     def weight_gradient(self, x: Tensor, dy: Tensor, dw: Tensor) -> None:
-        unread = allocate(map_form(self._problem.weight, x.dtype), x.device)
+        unread = allocate(_dense_form(self._problem.weight, x.dtype), x.device)
         found = self._backward(dy, self._padded(x), unread, (False, True, False))[1]
         self._copy(dw, found.reshape(dw.shape) if self._problem.folded else found)
 
