@@ -135,6 +135,7 @@ def test_kernels_compile_within_the_targets_limits(arch):
     streamed = {"pointwise_forward", "pointwise_normalized", "pointwise_data_gradient"} if arch == "sm_90" else set()
     assert assert_compiles(workload, arch) == streamed | {
         "conv_pack_stem", "conv_forward", "conv_data_gradient", "conv_weight_gradient", "conv_weight_gradient_sum",
+        "conv_weight_gradient_sum_turned",
         "transpose", "norm_finalize", "norm_apply", "norm_pool", "norm_gradient_sums", "norm_gradient_finalize",
         "norm_input_gradient", "norm_pool_input_gradient", "norm_mask_gradient",
         "fold_gram", "fold_moments", "fold_direct_products", "fold_direct_moments", "fold_weight_gradient",

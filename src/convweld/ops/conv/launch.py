@@ -9,9 +9,9 @@ from convweld.ops.common.tensors import Pair, Shape
 from convweld.ops.conv import choice, configs
 from convweld.ops.conv.geometry import gather_arguments, geometry, is_pointwise, packed_forms, skips_pixels
 from convweld.ops.conv.kernels import pointwise, product, stem, weight
+from convweld.ops.conv.parts import summed
 from convweld.ops.conv.problem import STEM_CHANNELS, ConvProblem, keeps_mask
 from convweld.ops.norm.problem import Tail
-from convweld.runtime.device import Device
 from convweld.runtime.launcher import Launch
 from convweld.runtime.memory import Form, map_form, table_form
 from convweld.runtime.steps import Plan, Step, Stride, same
@@ -134,34 +134,6 @@ def data_gradient(problem: ConvProblem, tile: configs.Tile | None = None) -> Pla
     in_place = (Step(same, ("onto",), "dx"),) if problem.accumulates and problem.overwrites else ()
     buffers = {"dx": map_form(problem.input, problem.dtype, problem.pitch)}
     return Plan(launch.kernel.__name__, reads, ("dx",), buffers, (*in_place, Step(launch, (*reads, "dx"))))
-
-
-def sum_of_parts(device: Device, parts: int, shape: Shape, strides: Shape, stored: Pair | None = None) -> Launch:
-    """Adds channels-last float32 parts into a tensor of this shape. A stem's lines have more (taps, channels)."""
-    (planes, lines, across), (line_taps, pixel) = in_three_axes(shape[2:]), stored or (shape[-1], shape[1])
-    elements = shape[0] * planes * lines * line_taps * pixel
-    block_parts, block_elements = (64, 32) if parts > 32 else (4, 512)
-    names = ("filter_stride", "channel_stride", "plane_stride", "down_stride", "across_stride")
-    return Launch(
-        weight.conv_weight_gradient_sum, device, (ceil_div(elements, block_elements),),
-        parts=parts, elements=elements, planes=planes, lines=lines, line_taps=line_taps, pixel=pixel,
-        taps_across=across, channels=shape[1], **dict(zip(names, strides[:3] + strides[-2:], strict=True)),
-        ALIGN=alignment(elements), BLOCK_PARTS=block_parts, BLOCK_ELEMENTS=block_elements, num_warps=device.warps(128),
-    )  # fmt: skip
-
-
-def parts_form(problem: ConvProblem, parts: int, stored: Pair) -> Form:
-    """A float32 weight gradient for each share of the pixels. `stored` is a line's taps and channels in one."""
-    return table_form(parts, problem.weight[0] * math.prod(problem.weight[2:-1]) * math.prod(stored))
-
-
-def summed(problem: ConvProblem, products: Step, stored: Pair) -> Plan:
-    """The weight gradient from a step that writes "parts", one for each program along its grid's second axis."""
-    parts = products.run.grid[1]
-    dw = Form(problem.weight, problem.weight_strides, problem.weight_dtype)
-    total = Step(sum_of_parts(problem.device, parts, problem.weight, problem.weight_strides, stored), ("parts", "dw"))
-    buffers = {"parts": parts_form(problem, parts, stored), "dw": dw}
-    return Plan(products.run.kernel.__name__, ("x", "dy"), ("dw",), buffers, (products, total))
 
 
 def weight_products(problem: ConvProblem, tile: configs.Tile | None = None) -> Step:

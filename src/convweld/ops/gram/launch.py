@@ -5,6 +5,7 @@ import torch
 from convweld.ops.common.sizes import alignment, ceil_div, power_of_two
 from convweld.ops.conv import configs as conv_configs
 from convweld.ops.conv import launch as conv_launch
+from convweld.ops.conv.parts import parts_form, sum_of_parts
 from convweld.ops.gram import configs
 from convweld.ops.gram.kernels import backward, direct, forward
 from convweld.ops.gram.problem import BLOCK, GramProblem
@@ -37,7 +38,7 @@ def moments(problem: GramProblem) -> Plan:
         ALIGN=alignment(channels), BLOCK_ROWS=tile.depth, BLOCK_CHANNELS=tile.rows,
         **conv_launch.options(problem.conv, tile),
     )  # fmt: skip
-    total = conv_launch.sum_of_parts(device, parts, (channels + 1, channels, 1, 1), (channels, 1, 0, 0))
+    total = sum_of_parts(device, parts, table_form(channels + 1, channels, 1, 1))
     grid = (ceil_div(filters, BLOCK), ceil_div(channels, BLOCK))
     small = {**_sizes(problem), "ALIGN": alignment(channels), "BLOCK": BLOCK, "num_warps": device.warps(128)}
     project = Launch(forward.fold_moments, device, grid, **small, PRECISION="tf32x3" if device.capability else "ieee")
@@ -78,7 +79,7 @@ def weight_gradient(problem: GramProblem) -> Plan:
         BLOCK_PARTS=4096 // whole_row, BLOCK_CHANNELS=whole_row, num_warps=problem.device.warps(128),
     )  # fmt: skip
     buffers = {
-        "parts": conv_launch.parts_form(conv, parts, (1, channels)),
+        "parts": parts_form(conv, parts, (1, channels)),
         "sums": table_form(parts, filters),
         "matrix": table_form(filters + 2 * channels, channels, dtype=problem.dtype),
         "dw": Form(conv.weight, conv.weight_strides, conv.weight_dtype),

@@ -8,7 +8,8 @@ from convweld.ops.common.rows import rows_of
 from convweld.ops.common.sizes import ceil_div, grid_dividers
 from convweld.ops.conv.configs import Tile, parts
 from convweld.ops.conv.dilated import configs, kernels
-from convweld.ops.conv.launch import options, summed
+from convweld.ops.conv.launch import options
+from convweld.ops.conv.parts import summed
 from convweld.ops.conv.problem import ConvProblem
 from convweld.runtime.launcher import Launch
 from convweld.runtime.memory import map_form, table_form

@@ -4,7 +4,7 @@ from typing import Any
 
 from convweld.ops.common.sizes import ceil_div, grid_dividers
 from convweld.ops.conv.grouped import configs, kernels
-from convweld.ops.conv.launch import summed
+from convweld.ops.conv.parts import summed
 from convweld.ops.conv.problem import ConvProblem
 from convweld.runtime.launcher import Launch
 from convweld.runtime.memory import map_form, table_form

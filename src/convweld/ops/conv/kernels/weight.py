@@ -2,7 +2,7 @@
 
 import triton.language as tl
 
-from convweld.ops.common.kernels import aligned, dot, in_image, locate, narrow
+from convweld.ops.common.kernels import aligned, dot, in_image, locate, narrow, program_tile
 from convweld.ops.conv.kernels.stem import first_plane, tap_pixels
 from convweld.runtime.launcher import kernel
 
@@ -104,23 +104,56 @@ def conv_weight_gradient_sum(
     plane_stride: tl.int32,
     down_stride: tl.int32,
     across_stride: tl.int32,
+    SAME_ORDER: tl.constexpr,
     ALIGN: tl.constexpr,
     BLOCK_PARTS: tl.constexpr,
     BLOCK_ELEMENTS: tl.constexpr,
 ) -> None:
     # Reads the parts, mostly from the L2 cache, as [parts, filters, planes, lines, line_taps, pixel]. Writes the
     # gradient in the weight's own dtype and strides, leaving out the taps and channels that a stem was padded with.
+    # A gradient in the parts' own order needs no divisions, and gets wide stores.
     elements = aligned(elements, ALIGN)
     element = tl.program_id(0) * BLOCK_ELEMENTS + tl.arange(0, BLOCK_ELEMENTS)
     total = tl.zeros((BLOCK_PARTS, BLOCK_ELEMENTS), tl.float32)
     for start in range(0, parts, BLOCK_PARTS):
         part = start + tl.arange(0, BLOCK_PARTS)[:, None]
-        inside = (part < parts) & (element < elements)[None, :]
-        total += tl.load(parts_ptr + part.to(tl.int64) * elements + element[None, :], mask=inside, other=0.0)
-    channel, tap = element % pixel, element // pixel
-    across, line = tap % line_taps, tap // line_taps
-    plane = line // lines
-    offset = plane // planes * filter_stride + plane % planes * plane_stride
-    offset += channel * channel_stride + line % lines * down_stride
-    inside = (element < elements) & (channel < channels) & (across < taps_across)
-    tl.store(dw_ptr + offset + across * across_stride, narrow(tl.sum(total, 0), dw_ptr.dtype.element_ty), mask=inside)
+        present = (part < parts) & (element < elements)[None, :]
+        total += tl.load(parts_ptr + part.to(tl.int64) * elements + element[None, :], mask=present, other=0.0)
+    offset, inside = element, element < elements
+    if not SAME_ORDER:
+        channel, tap = element % pixel, element // pixel
+        across, line = tap % line_taps, tap // line_taps
+        plane = line // lines
+        offset = plane // planes * filter_stride + plane % planes * plane_stride
+        offset += channel * channel_stride + line % lines * down_stride + across * across_stride
+        inside &= (channel < channels) & (across < taps_across)
+    tl.store(dw_ptr + offset, narrow(tl.sum(total, 0), dw_ptr.dtype.element_ty), mask=inside)
+
+
+@kernel
+def conv_weight_gradient_sum_turned(
+    parts_ptr: tl.tensor,
+    dw_ptr: tl.tensor,
+    parts: tl.int32,
+    filters: tl.int32,
+    channels: tl.int32,
+    TAPS: tl.constexpr,
+    ALIGN: tl.constexpr,
+    BLOCK_PARTS: tl.constexpr,
+    BLOCK_TAPS: tl.constexpr,
+    BLOCK_CHANNELS: tl.constexpr,
+) -> None:
+    # The same bytes, from [parts, filters, taps, channels] into PyTorch's default [filters, channels, taps]. A program
+    # takes all taps of some of a filter's channels, so that it writes one run of memory and not an element a sector.
+    channels = aligned(channels, ALIGN)
+    filter, channel = program_tile(channels, BLOCK_CHANNELS)
+    tap = tl.arange(0, BLOCK_TAPS)[:, None]
+    inside = (tap < TAPS) & (channel < channels)
+    at = parts_ptr + ((filter * TAPS + tap) * channels + channel)
+    total = tl.zeros((BLOCK_TAPS, BLOCK_CHANNELS), tl.float32)
+    for start in range(0, parts, BLOCK_PARTS):
+        for step in tl.static_range(BLOCK_PARTS):
+            first = (tl.cast(start, tl.int64) + step) * filters * TAPS * channels
+            total += tl.load(at + first, mask=inside & (start + step < parts), other=0.0)
+    at = dw_ptr + ((filter * channels + channel) * TAPS + tap)
+    tl.store(at, narrow(total, dw_ptr.dtype.element_ty), mask=inside)

@@ -5,9 +5,9 @@ from typing import Any
 
 from convweld.ops.common.sizes import ceil_div, grid_dividers, in_three_axes, volume_dividers
 from convweld.ops.conv.configs import steps_a_program
-from convweld.ops.conv.launch import summed
 from convweld.ops.conv.narrow import configs, kernels
 from convweld.ops.conv.narrow.configs import Tile
+from convweld.ops.conv.parts import summed
 from convweld.ops.conv.problem import ConvProblem
 from convweld.runtime.launcher import Launch
 from convweld.runtime.memory import map_form, table_form

@@ -208,16 +208,19 @@ def norm_gradient_finalize(
     BLOCK_CHANNELS: tl.constexpr,
 ) -> None:
     # Batch norm's. Writes the parameters' gradients and the [2, channels] terms, slope and offset. The terms
-    # are linear in the sums, so ranks that share statistics simply add theirs.
+    # are linear in the sums, so ranks that share statistics simply add theirs. As in forward, the vectors
+    # are loaded first.
     channel = tl.program_id(0) * BLOCK_CHANNELS + tl.arange(0, BLOCK_CHANNELS)
-    bias_gradient, centred = add_parts(sums_ptr, parts, channel, channels, BLOCK_PARTS)
     scale = per_channel(statistics_ptr, SCALE, channel, channels)
     inverse_deviation = per_channel(statistics_ptr, INVERSE_DEVIATION, channel, channels)
+    if terms_ptr is not None:
+        count = per_channel(statistics_ptr, COUNT, channel, channels)
+    bias_gradient, centred = add_parts(sums_ptr, parts, channel, channels, BLOCK_PARTS)
     weight_gradient = centred * inverse_deviation
     store_optional(weight_gradient_ptr, channel, channels, weight_gradient)
     store_optional(bias_gradient_ptr, channel, channels, bias_gradient)
     if terms_ptr is not None:
-        share = -scale / per_channel(statistics_ptr, COUNT, channel, channels)
+        share = -scale / count
         store_optional(terms_ptr, channel, channels, share * inverse_deviation * weight_gradient)
         store_optional(terms_ptr + channels, channel, channels, share * bias_gradient)
         scale = tl.zeros_like(scale)  # the mean takes the convolution's bias away again

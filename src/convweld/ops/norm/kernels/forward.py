@@ -105,13 +105,9 @@ def norm_moments(
 
 
 @triton.jit
-def _advance(
-    running_ptr: tl.tensor, channel: tl.tensor, inside: tl.tensor, new: tl.tensor, momentum: tl.tensor
-) -> None:
+def _advanced(old: tl.tensor, new: tl.tensor, momentum: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     # As in cuDNN, a momentum of 1 replaces even an infinity or NaN.
-    old = tl.where(momentum == 1.0, 0.0, load_or(running_ptr, channel, inside, 0.0))
-    advanced = narrow((1.0 - momentum) * old + momentum * new, running_ptr.dtype.element_ty)
-    tl.store(running_ptr + channel, advanced, mask=inside)
+    return narrow((1.0 - momentum) * tl.where(momentum == 1.0, 0.0, old) + momentum * new, dtype)
 
 
 @triton.jit
@@ -158,31 +154,38 @@ def norm_finalize(
     BLOCK_PARTS: tl.constexpr,
     BLOCK_CHANNELS: tl.constexpr,
 ) -> None:
-    # Moves next to nothing, so latency counts: few channels a program, and many parts a load. Without moments the
+    # Moves next to nothing, so latency counts: few channels a program, and many parts a load. The vectors are loaded
+    # first, since no load can pass a store, and each would else wait for memory by itself. Without moments the
     # running statistics are used as they are. The convolution leaves its bias out, which only shifts the running mean.
     channel = tl.program_id(0) * BLOCK_CHANNELS + tl.arange(0, BLOCK_CHANNELS)
     inside = channel < channels
+    weight, bias = load_or(weight_ptr, channel, inside, 1.0), load_or(bias_ptr, channel, inside, 0.0)
     conv_bias = load_or(conv_bias_ptr, channel, inside, 0.0)
+    running_mean = load_or(running_mean_ptr, channel, inside, 0.0)
+    running_var = load_or(running_var_ptr, channel, inside, 1.0)
     if moments_ptr is None:
-        mean = load_or(running_mean_ptr, channel, inside, 0.0) - conv_bias
-        variance = load_or(running_var_ptr, channel, inside, 1.0)
+        mean, variance = running_mean - conv_bias, running_var
     else:
+        if counter_ptr is not None:
+            batches = tl.load(counter_ptr)
         count, mean, m2 = merge_parts(moments_ptr, parts, channel, channels, pitch_of(channels, PITCH), BLOCK_PARTS)
         variance = m2 / count
         tl.store(statistics_ptr + COUNT * channels + channel, count, mask=inside)
         if CUMULATIVE:  # every program reads the counter, so the host has advanced it already
-            momentum = 1.0 / tl.load(counter_ptr).to(tl.float32)
+            momentum = 1.0 / batches.to(tl.float32)
         elif counter_ptr is not None:
             if tl.program_id(0) == 0:
-                tl.store(counter_ptr, tl.load(counter_ptr) + 1)
+                tl.store(counter_ptr, batches + 1)
         if running_mean_ptr is not None:
-            _advance(running_mean_ptr, channel, inside, mean + conv_bias, momentum)
-            _advance(running_var_ptr, channel, inside, m2 / (count - 1.0), momentum)
+            running_mean = _advanced(running_mean, mean + conv_bias, momentum, running_mean_ptr.dtype.element_ty)
+            running_var = _advanced(running_var, m2 / (count - 1.0), momentum, running_var_ptr.dtype.element_ty)
+            tl.store(running_mean_ptr + channel, running_mean, mask=inside)
+            tl.store(running_var_ptr + channel, running_var, mask=inside)
     inverse_deviation = tl.div_rn(tl.full(channel.shape, 1.0, tl.float32), tl.sqrt_rn(variance + eps))
     at = statistics_ptr + channel
     tl.store(at + MEAN * channels, mean, mask=inside)
-    tl.store(at + SCALE * channels, load_or(weight_ptr, channel, inside, 1.0) * inverse_deviation, mask=inside)
-    tl.store(at + SHIFT * channels, load_or(bias_ptr, channel, inside, 0.0), mask=inside)
+    tl.store(at + SCALE * channels, weight * inverse_deviation, mask=inside)
+    tl.store(at + SHIFT * channels, bias, mask=inside)
     tl.store(at + INVERSE_DEVIATION * channels, inverse_deviation, mask=inside)
 
 
