@@ -3,6 +3,7 @@
 import copy
 import inspect
 import pickle
+from types import MethodType
 
 import pytest
 import torch
@@ -100,6 +101,20 @@ def test_unwrapping_gives_the_fused_model_back(accelerator, duplicate):
     torch.testing.assert_close(found, call(stock)[0])
     assert fused == 1
     assert b"convweld" not in pickle.dumps(cw.unfuse(model))
+
+
+@pytest.mark.parametrize(
+    "duplicate",
+    [lambda model: model, copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model)), cw.fuse],
+)
+def test_a_forward_that_an_older_accelerate_bound_again_stays_fused(duplicate):
+    stock = recipes.small_net().to(DEVICE)
+    model, other = (cw.fuse(copy.deepcopy(stock)) for _ in range(2))
+    for each in model, other:
+        each.forward = MethodType(each.forward.__func__, each)
+    found, fused = call(duplicate(model))
+    torch.testing.assert_close(found, call(stock)[0])
+    assert fused == 1 and "forward" not in vars(cw.unfuse(other))
 
 
 def test_unfuse_reaches_under_the_wrapper(accelerator):

@@ -3,7 +3,9 @@
 import copy
 import inspect
 import weakref
+from collections.abc import Callable
 from functools import partial, update_wrapper
+from types import MethodType
 from typing import Any
 
 from torch import nn
@@ -21,6 +23,9 @@ class Bound:
     `Model().forward(x)` must work too, where nothing else holds the module. So it holds the module's attributes, and
     can make the module again from them. That is a cycle, which the module's end breaks.
     """
+
+    # An entry's gives a fused module the entries that it lacks.
+    adopt: Callable[[nn.Module], bool] = staticmethod(lambda module: False)
 
     def __init__(self, module: nn.Module, name: str) -> None:
         self.name, self._class, self._attributes = name, type(module), vars(module)
@@ -40,7 +45,7 @@ class Bound:
 
     @property
     def __func__(self) -> "_Unbound":
-        return _Unbound(self._class, self.name)
+        return _Unbound(self._class, self.name, self.adopt)
 
     @property
     def __wrapped__(self) -> Any:
@@ -70,11 +75,13 @@ class _Unbound:
     A wrapper around the `Bound` itself would be shared by a deep copy, which would then run the original's weights.
     """
 
-    def __init__(self, kind: type, name: str) -> None:
+    def __init__(self, kind: type, name: str, adopt: Callable[[nn.Module], bool]) -> None:
         update_wrapper(self, getattr(kind, name))
-        self._name = name
+        self._name, self._adopt = name, adopt
 
     def __call__(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        if not is_dynamo_compiling() and is_rebound(vars(module).get(self._name)):
+            self._adopt(module)
         # Whoever wraps a method keeps it under another name. Inside a trace, that would only call the class's method.
         for value in () if is_dynamo_compiling() else vars(module).values():
             if isinstance(value, Bound) and value.name == self._name and value.reference() is module:
@@ -89,6 +96,11 @@ class _Unbound:
 
     def __hash__(self) -> int:
         return hash(self._name)
+
+
+def is_rebound(value: object) -> bool:
+    """Accelerate before 1.16 takes its wrapper off by binding the function to the module again, and drops the entry."""
+    return isinstance(value, MethodType) and isinstance(value.__func__, _Unbound)
 
 
 def release_aliases(module: nn.Module) -> None:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import fx, nn
 
-from convweld.fusion.bound import Bound, release_aliases
+from convweld.fusion.bound import Bound, is_rebound, release_aliases
 from convweld.fusion.entry import Entry
 from convweld.fusion.options import Options
 from convweld.fusion.recognize import is_convolution, is_layer, is_torchs, kind_of
@@ -65,11 +65,11 @@ def _options(module: nn.Module) -> Options:
 
 
 def _own_names(module: nn.Module) -> tuple[str, ...]:
-    return tuple(name for name, value in vars(module).items() if isinstance(value, Entry) and value.name == name)
+    return tuple(name for name, value in vars(module).items() if _is_ours(name, value) and name not in _PROTOCOLS)
 
 
 def _is_ours(name: str, value: Any) -> bool:
-    return isinstance(value, Bound) and value.name == name
+    return (isinstance(value, Bound) and value.name == name) or is_rebound(value)
 
 
 def _reduce(module: nn.Module, protocol: int) -> Any:
@@ -111,7 +111,8 @@ def restore_made(
 def _replicate(module: nn.Module) -> nn.Module:
     replica = getattr(type(module), REPLICATE)(module)
     _remove(replica)
-    _install_like(module, replica)
+    for each in module, replica:  # the original may lack an entry too
+        _install_like(module, each)
     for name in _own_names(module):  # there are new replicas at every step
         vars(replica)[name].captures = vars(module)[name].captures
     return replica
@@ -138,7 +139,7 @@ def _install(module: nn.Module, options: Options, methods: Sequence[str]) -> Non
     """An attribute that the instance has already is the user's, and stays."""
     attributes = vars(module)
     for name in methods:
-        if name not in attributes and hasattr(type(module), name):
+        if (name not in attributes or is_rebound(attributes[name])) and hasattr(type(module), name):
             attributes[name] = _Entry(module, name, options, adopt)
     for name, method in _PROTOCOLS.items():
         if name not in attributes:
