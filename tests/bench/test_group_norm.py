@@ -12,7 +12,8 @@ def test_every_side_gives_bfloat16_from_a_channels_last_map(monkeypatch, shape):
     seen = []
     monkeypatch.setattr(sides, "fuse", lambda model, **_: lambda x: seen.append(x) or model(x))
     steps = group_norm.checked_steps(shape, CPU)
-    assert set(steps) == {"eager", "compile", "convweld", "inside"} and seen[0].movedim(1, -1).is_contiguous()
+    assert set(steps) == {"eager", "compile", "convweld", "inside", "default_layout"}
+    assert seen[0].movedim(1, -1).is_contiguous() and seen[1].is_contiguous()
     assert {found.dtype for step in steps.values() for found in step()} == {torch.bfloat16}
 
 
@@ -34,10 +35,10 @@ def test_the_table_compares_with_the_better_peer_and_the_floor():
     row = {
         "case": "[1, 32, 4, 4]",
         "bytes": 5000,
+        "default_layout_us": 160.0,
         "inside_us": 120.0,
         "us": {"eager": 900.0, "compile": 300.0, "convweld": 150.0},
     }
     report = results.report("group_norm", "a command", [row], copy_bytes_per_us=50)
-    assert (
-        group_norm.table(report).splitlines()[2] == "| [1, 32, 4, 4] | 100 | 900 | 300 | 150 | 2.00× | 1.50× | 1.20× |"
-    )
+    line = group_norm.table(report).splitlines()[2]
+    assert line == "| [1, 32, 4, 4] | 100 | 900 | 300 | 150 | 2.00× | 1.50× | 1.60× | 1.20× |"

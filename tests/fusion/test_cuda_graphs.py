@@ -13,10 +13,11 @@ from torch.utils.checkpoint import checkpoint
 import convweld as cw
 from convweld.fusion.graphed import replays
 from convweld.fusion.graphed.recording import Recording
+from convweld.graph.region import Region
 from convweld.runtime import cuda_graphs
 from convweld.runtime.errors import InputError
 from tests.support import taped
-from tests.support.checks import DEVICE
+from tests.support.checks import DEVICE, assert_conforms
 from tests.support.training import noise, randomized
 
 STEPS = 6
@@ -100,6 +101,22 @@ def reason(model):
 def test_a_plain_loop_that_keeps_its_outputs(counts):
     assert not reason(same(plain))
     assert counts == {"__init__": 1, "forward": REPLAYED, "backward": REPLAYED}
+
+
+@pytest.mark.parametrize("graphs", [False, True])
+def test_warming_up_and_running_again_take_the_plan_of_a_replay(graphs, counts, monkeypatch):
+    def body(model, step):
+        model(batch(step)).sum().backward(retain_graph=step == 3)
+
+    seen, prepared = [], Region.prepared
+
+    def spy(region, inputs):
+        seen.append(region.modes(DEVICE).replayed)
+        return prepared(region, inputs)
+
+    monkeypatch.setattr(Region, "prepared", spy)
+    trained(cw.fuse(randomized(Net()), cuda_graphs=graphs), body, 4)
+    assert set(seen) == {graphs} and len(seen) >= 4 and counts["backward"] == graphs
 
 
 def test_gradients_accumulate(counts):
@@ -431,6 +448,25 @@ def test_a_capture_that_fails_spoils_nothing(kind, counts):
     assert "cannot be captured" in reason(same(plain, kind(dropout=0.5))) and not torch.is_autocast_enabled(DEVICE)
     same(plain, Net(dropout=0.5))
     assert counts["backward"] == REPLAYED
+
+
+@pytest.mark.gpu
+def test_a_wide_window_goes_to_the_vendor_and_its_replay_is_right(counts):
+    wide = nn.Sequential(nn.Conv2d(256, 256, 3, padding=1, bias=False), nn.BatchNorm2d(256), nn.SiLU())
+    stock, x = randomized(wide), noise((32, 256, 14, 14), seed=0)
+    model, gradient = cw.fuse(copy.deepcopy(stock), cuda_graphs=True), noise(x.shape, seed=1)
+
+    def step(each, x):
+        with torch.autocast(DEVICE, torch.bfloat16):
+            out = each(x.requires_grad_())
+        return out, *torch.autograd.grad(out, (x, each[0].weight), gradient.to(out.dtype))
+
+    with cw.record() as calls:
+        found = [step(model, x) for _ in range(4)][-1]
+    assert counts["backward"] == 2 and {call.backend for call in calls if call.op == "conv"} == {"vendor"}
+    expected, exact = step(stock, x), step(copy.deepcopy(stock).double(), x.detach().double())
+    for name, *results in zip(("out", "dx", "dw"), found, expected, exact, strict=True):
+        assert_conforms(*results, name, torch.bfloat16)
 
 
 @pytest.mark.gpu

@@ -175,7 +175,8 @@ def test_the_plans_that_ship_are_found_by_the_layers_that_they_were_tuned_for(mo
     asked, portable, loaded = set(), tuned._portable, tuned._shipped("sm_90")
     shipped = {portable(table | plan) for plan in table["plans"]}
     monkeypatch.setattr(tuned, "_portable", lambda key: asked.add(portable(key)) or portable(key))
-    cases = [(zoo.create(name), (256, 3, 224, 224)) for name in ("resnet50", "mobilenet_v2", "convnext_tiny")]
+    names = "resnet50", "mobilenet_v2", "convnext_tiny", "resnext50_32x4d", "regnet_y_1_6gf"
+    cases = [(zoo.create(name), (256, 3, 224, 224)) for name in names]
     cases.append((zoo.create("ultralytics/yolo11s"), (64, 3, 640, 640)))
     for channels, side in (96, 56), (192, 28), (768, 7):  # ConvNeXt's depthwise layers, with no norm to take their bias
         cases.append((nn.Conv2d(channels, channels, 7, padding=3, groups=channels), (256, channels, side, side)))

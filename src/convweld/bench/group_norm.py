@@ -3,7 +3,7 @@
 Maps and parameters are bfloat16, with no autocast. Under autocast stock would return float32, which in a network is
 only ever rounded to bfloat16 for a convolution. By itself, our side keeps a copy of its input, and gives its result and
 its input's gradient in the default layout, as stock does. Between two fused convolutions it need not, so that is timed
-too.
+too. So is our side on a map and a gradient in the default layout.
 """
 
 import copy
@@ -29,7 +29,8 @@ _DTYPE = torch.bfloat16
 _GROUPS = 32
 _PASSES = 5  # forward reads the map and writes one; backward reads two and writes one
 _SIDES = (*PEERS, OURS)
-_INSIDE = "inside"
+_INSIDE, _DEFAULT_LAYOUT = "inside", "default_layout"
+_OUR_WAYS = (OURS, _DEFAULT_LAYOUT, _INSIDE)
 
 
 class Computed(NamedTuple):
@@ -66,10 +67,12 @@ def checked_steps(shape: tuple[int, ...], device: torch.device) -> dict[str, Cal
         side: functools.partial(_step, *sides.prepare(side, model, device), x, gradient) for side in _SIDES
     }
     steps[_INSIDE] = functools.partial(_step, model, functools.partial(_inside_a_network, norm), x, gradient)
+    contiguous = x.detach().contiguous().requires_grad_(), gradient.contiguous()
+    steps[_DEFAULT_LAYOUT] = functools.partial(_step, *sides.prepare(OURS, model, device), *contiguous)
     wide = copy.deepcopy(model).float()
     exact = _step(wide, wide, x.detach().float().requires_grad_(), gradient.float())
-    ours, inside, eager = ([*map(results.relative_error, steps[side](), exact)] for side in (OURS, _INSIDE, "eager"))
-    for name, error, eager_error in zip(Computed._fields * 2, ours + inside, eager * 2, strict=True):
+    *ours, eager = ([*map(results.relative_error, steps[side](), exact)] for side in (*_OUR_WAYS, "eager"))
+    for name, eager_error, error in (each for way in ours for each in zip(Computed._fields, eager, way, strict=True)):
         if not error <= 2 * eager_error:
             raise RuntimeError(f"group norm of {list(shape)}: {name} is off by {error:.2g}, eager's {eager_error:.2g}")
     return steps
@@ -81,15 +84,15 @@ def measure(shape: tuple[int, ...]) -> dict[str, Any]:
         steps[OURS]()
     if not any(call.op == "group_norm" for call in calls):
         raise RuntimeError(f"group norm of {list(shape)} did not run on convweld")
-    for _ in range(RUNS_BEFORE_REPLAY):
-        steps[OURS]()
-        steps[_INSIDE]()
+    for way in _OUR_WAYS * RUNS_BEFORE_REPLAY:
+        steps[way]()
     times = {side: round(timing.autograd_time(step, 11), 2) for side, step in steps.items()}
     return {
         "case": str(list(shape)),
         "kernels": [f"{call.backend}:{call.kernel}" for call in calls],
         "bytes": _PASSES * math.prod(shape) * _DTYPE.itemsize,
         "inside_us": times.pop(_INSIDE),
+        "default_layout_us": times.pop(_DEFAULT_LAYOUT),
         "us": times,
     }
 
@@ -105,7 +108,8 @@ def table(report: dict[str, Any]) -> str:
     def line(row: dict[str, Any]) -> list[str]:
         floor = row["bytes"] / report["copy_bytes_per_us"]
         times = (f"{time:.0f}" for time in (floor, *(row["us"][side] for side in _SIDES)))
-        over_the_floor = (f"{time / floor:.2f}×" for time in (row["us"][OURS], row["inside_us"]))
+        ours = (row["us"][OURS], row["default_layout_us"], row["inside_us"])
+        over_the_floor = (f"{time / floor:.2f}×" for time in ours)
         return [row["case"], *times, f"{speed_up(row):.2f}×", *over_the_floor]
 
     header = [
@@ -116,6 +120,7 @@ def table(report: dict[str, Any]) -> str:
         "convweld",
         "Speed-up",
         "Ours over the floor",
+        "In the default layout",
         "Inside a network",
     ]
     return results.markdown(report, header, map(line, report["rows"]))

@@ -32,6 +32,7 @@ class Modes(NamedTuple):
     tf32: bool
     requested_backend: str | None
     ranks: tuple[int, ...] = ()  # in each of the graph's process groups
+    replayed: bool = False  # as in `Context`
 
 
 class Boundary(NamedTuple):

@@ -56,8 +56,8 @@ class Region:
         return [any(role == "eps" for _, role in self.graph.readers[value]) for value in self.graph.scalars]
 
     def modes(self, device_type: str) -> Modes:
-        ranks = tuple(map(count_ranks, self.graph.groups))
-        return Modes(autocast_dtype(device_type), tf32_allowed(), state.context.backend, ranks)
+        ranks, context = tuple(map(count_ranks, self.graph.groups)), state.context
+        return Modes(autocast_dtype(device_type), tf32_allowed(), context.backend, ranks, context.replayed)
 
     def prepared_for(self, inputs: Sequence[Facts]) -> Prepared | Refusal:
         """It starts compiling any kernels that are new."""

@@ -28,6 +28,7 @@ class Context(NamedTuple):
 
     backend: str | None = None
     recordings: tuple[list[Call], ...] = ()
+    replayed: bool = False  # the work goes into a CUDA graph, so its cost to the host does not count
 
     def note(self, *calls: Call) -> None:
         for recording in self.recordings:

@@ -46,12 +46,12 @@ def assert_moments_of(y, moments, segments=1):
     torch.testing.assert_close((mean, variance), (exact_mean, exact_variance), rtol=1e-5, atol=1e-5)
 
 
-def check(problem, backend="triton", served_by=None, repeats=False):
+def check(problem, backend="triton", served_by=(), repeats=False):
     x, dy = (feature_map(*shape, dtype=problem.dtype) for shape in (problem.input, problem.output))
     weight = torch.randn(problem.weight, device=DEVICE) * 0.2 + 0.01
     onto = feature_map(*problem.input, dtype=problem.dtype) if problem.accumulates else None
     passes = plan_passes(problem, backend)
-    assert {stage.call.backend for stage in passes[1:]} == set((served_by or backend).split(" and "))
+    assert {stage.call.backend for stage in passes[1:]} == set(served_by or [backend])
 
     def run():
         packed_x, packed_weight = passes.prepare(x, weight)

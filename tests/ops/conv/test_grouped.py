@@ -5,6 +5,9 @@ import torch
 from torch import nn
 from torchvision.models.resnet import Bottleneck
 
+from convweld.ops.conv import tuning
+from convweld.ops.conv.passes import STAGES
+from convweld.runtime import tuned, tuner
 from tests.ops.conv.support import assert_moments_of, check, problem_of, stock
 from tests.support.checks import DEVICE, assert_conforms, ran
 from tests.support.passes import plan_passes
@@ -97,6 +100,30 @@ def test_the_rest_goes_to_the_vendor(change, reason):
     assert {stage.call.backend for stage in plan_passes(problem, None)[1:]} == {"triton"}
     for stage in plan_passes(replace(problem, **change), None)[1:]:
         assert stage.call.backend == "vendor" and reason in stage.call.reason
+
+
+@on_hopper
+@pytest.mark.parametrize(("group", "stride"), [(8, 1), (24, 2)])
+@pytest.mark.parametrize("stage", STAGES)
+def test_every_tile_that_tuning_tries_is_right(group, stride, stage):
+    (trial,), place = tuning.trials(grouped((2, 48, 4, 5), group, stride), stage), torch.device(DEVICE)
+    tuner.compile_ahead(trial)
+    usual, *others = map(trial.build, {tile[:-1]: tile for tile in trial.candidates}.values())
+    expected = tuner._results(trial, usual, place)
+    assert len(others) >= 4 and usual.kernel.startswith("grouped")
+    for run in others + [trial.vendor] * bool(trial.vendor):
+        assert tuner._is_right(trial, run, expected, place, 1)
+
+
+def test_a_tuned_plan_sets_the_tile_and_the_back_end():
+    problem = grouped((64, 256, 56, 56), 8, device=DEVICES["sm_90"])
+    for stage, backend in ("forward", "triton"), ("weight_gradient", "vendor"):
+        (trial,) = tuning.trials(problem, stage)
+        settings = trial.candidates[0]._replace(stages=7)._asdict()
+        tuned.store(tuned.Entry(trial.key, tuned.Choice(backend, settings, trial.kernels), 1.0, 2.0))
+    passes = plan_passes(problem, None)
+    assert [stage.call.backend for stage in passes[1:]] == ["triton", "triton", "vendor"]
+    assert [stage.run.steps[0].run.arguments["STAGES"] == 7 for stage in passes[1:3]] == [True, False]
 
 
 @on_hopper

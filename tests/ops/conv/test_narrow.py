@@ -84,4 +84,4 @@ def test_at_full_size_they_are_chosen_and_right_and_repeat(shape, filters):
 @pytest.mark.parametrize(("shape", "filters"), [((128, 128, 56, 56), 32), ((1, 64, 64, 64, 64), 32)])
 def test_a_wide_input_is_right_and_repeats_whoever_serves_each_pass(shape, filters):
     assert kernels(narrow(shape, filters), None)[2] == KERNELS[2]
-    check(narrow(shape, filters), None, "triton and vendor", repeats=True)
+    check(narrow(shape, filters), None, ["triton", "vendor"], repeats=True)

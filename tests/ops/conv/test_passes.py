@@ -78,8 +78,17 @@ def test_the_data_gradient_accumulates(shape, backend, overwrites):
 @pytest.mark.parametrize("options", [{"groups": 2}, {"dilation": (2, 2)}])
 def test_other_convolutions_go_to_pytorch(options):
     problem = problem_of(*SHAPES["strided, odd sides"], **options)
-    check(problem, served_by="vendor" if DEVICE == "cuda" else "reference")
+    check(problem, served_by=["vendor" if DEVICE == "cuda" else "reference"])
     assert "ed convolution" in plan_passes(replace(problem, device=DEVICES["sm_90"]), None).forward.call.reason
+
+
+@pytest.mark.parametrize(
+    ("change", "backend"),
+    [({}, "vendor"), ({"replayed": False}, "triton"), ({"input": (8, 256, 14, 14)}, "triton")],
+)
+def test_in_a_cuda_graph_the_vendor_takes_smaller_windows(change, backend):
+    problem = problem_of((32, 256, 14, 14), 256, (3, 3), (1, 1), None, torch.bfloat16, DEVICES["sm_90"], replayed=True)
+    assert {stage.call.backend for stage in plan_passes(replace(problem, **change), None)[1:]} == {backend}
 
 
 def test_the_vendor_can_be_turned_off(monkeypatch):
@@ -113,6 +122,15 @@ def test_resnet50_at_full_size_is_right_and_repeats(channels, side, filters, ker
         problem_of(shape, filters, (kernel,) * 2, (stride,) * 2, dtype=torch.bfloat16, accumulates=accumulates),
         repeats=True,
     )
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("channels", "side", "filters", "kernel", "stride"), [(1024, 14, 256, 1, 1), (256, 56, 512, 1, 2), RESNET50[-1]]
+)
+def test_at_a_small_batch_it_is_right_and_repeats(channels, side, filters, kernel, stride):
+    shape = (32, channels, side, side)
+    check(problem_of(shape, filters, (kernel,) * 2, (stride,) * 2, dtype=torch.bfloat16), repeats=True)
 
 
 @pytest.mark.gpu

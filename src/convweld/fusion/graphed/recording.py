@@ -96,7 +96,7 @@ class Recording:
             # Aliases with versions and hooks of their own. They keep the memory that the graphs point at.
             for index in (*inputs.parameters, *inputs.buffers):
                 self._given[index] = args[index].data.requires_grad_(args[index].requires_grad)
-            with entered(Context(state.context.backend, (self._calls,))):
+            with entered(state.context._replace(recordings=(self._calls,))):
                 self._forward_graph = cuda_graphs.capture(pool, self.device, self._capture_forward)
         self._forward_calls = tuple(self._calls)
         self._check()

@@ -15,7 +15,7 @@ from convweld.fusion.graphed.recording import Forward, NotReplayableError, Recor
 from convweld.fusion.graphed.survey import Inputs
 from convweld.fusion.observer import scope
 from convweld.runtime import cuda_graphs, settings, torch_compat
-from convweld.runtime.context import state
+from convweld.runtime.context import entered, state
 from convweld.runtime.cuda_graphs import Pool
 
 ORDINARY_CALLS = 2  # of a kind, before it is captured. They compile the kernels, and let cuDNN choose its own
@@ -86,6 +86,11 @@ class Replays:
     def run(self, forward: Forward, inputs: Inputs | str, args: Sequence[Any]) -> Sequence[Any]:
         if isinstance(inputs, str):
             return self._ordinary(forward, args, inputs)
+        # Calls that warm up, or that miss a graph, take the same kernels as those that are replayed.
+        with entered(state.context._replace(replayed=True)):
+            return self._replayable(forward, inputs, args)
+
+    def _replayable(self, forward: Forward, inputs: Inputs, args: Sequence[Any]) -> Sequence[Any]:
         if (stream := cuda_graphs.stream_of(inputs.device)) is None:
             return self._ordinary(forward, args, "runs inside your own CUDA graph")
         if torch_compat.has_saved_tensor_hooks() or torch.is_anomaly_enabled():

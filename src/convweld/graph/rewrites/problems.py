@@ -29,7 +29,7 @@ def _unfused(known: Known, node: Node) -> ConvProblem:
         known.device, dtype, x.shape, shape, weight.dtype, strides,
         window.stride, window.sides(x.shape[2:], shape[2:]), window.dilation, window.groups,
         tf32=known.problem.modes.tf32 and dtype == torch.float32 and known.device.has_tf32 and not ones,
-        is_linear=bool(ones),
+        is_linear=bool(ones), replayed=known.problem.modes.replayed,
     )  # fmt: skip
     problem = in_a_plane(problem)
     return replace(problem, from_data=len(problem.input) == 5 and node.inputs["x"] not in known.needs_gradient)

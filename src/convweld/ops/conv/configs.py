@@ -15,6 +15,7 @@ from convweld.runtime.device import Device
 INDEX_LIMIT = 2**31 - 2**22  # pixel numbers are 32-bit, and loops step a little past the last
 # Below this many multiply-adds, the vendor's call costs the host more time than its kernel saves the GPU.
 _VENDOR_WORK = 8e9
+_REPLAYED_VENDOR_WORK = 3e9  # in a CUDA graph, where only the vendor's further launches count against it
 # From this many weights on, a 1×1 pass is bound by the tensor cores, which the vendor keeps busier.
 _VENDOR_WEIGHTS = {"forward": 384 * 256, "data_gradient": 192 * 256, "weight_gradient": 768 * 256}
 _HOPPER_SHARED_BYTES = 228 * 1024  # of a processor; each program reserves one more KiB than it uses
@@ -66,8 +67,10 @@ def vendor_advantages(problem: ConvProblem, stage: str) -> list[str]:
     does_more = problem.accumulates or problem.epilogue or problem.masked or problem.pitch
     if taps != [1, 1]:
         narrows = channels >= max(64, 2 * filters) and not does_more  # which leaves our tiles few columns
-        is_large = work > _VENDOR_WORK * (0.75 if narrows else 1)
-        return ["the vendor is faster on large windowed convolutions"] * is_large
+        least = _VENDOR_WORK * (0.75 if narrows else 1)
+        if problem.replayed and min(filters, channels) >= 64 and not does_more:
+            least = _REPLAYED_VENDOR_WORK
+        return ["the vendor is faster on large windowed convolutions"] * (work > least)
     is_wide = min(filters, channels) >= 192 and filters * channels >= _VENDOR_WEIGHTS[stage]
     wins = is_wide and work > _VENDOR_WORK and is_pointwise(problem) and not does_more
     return ["the vendor is faster on wide 1×1 convolutions"] * wins
@@ -141,6 +144,10 @@ def weight_gradient_tile(problem: ConvProblem) -> Tile:
         return fitted(problem, Tile(filters, columns, 32, 128, 4, 2))
     if filters * columns <= 2048:
         return fitted(problem, Tile(filters, columns, 128, 128, 3, 2 if filters >= 64 else 4))
+    steps = math.prod(problem.output) * seen.depth // (128 * 128 * 64)
+    is_short = steps <= 24 * problem.device.processors and problem.device.capability == 90
+    if filters == columns == 128 and math.prod(seen.taps) == 1 and is_short:  # half as many float32 parts
+        return fitted(problem, Tile(filters, columns, 64, 128, 5, 1))
     return fitted(problem, Tile(filters, columns, 64, 128, 3, 2))
 
 

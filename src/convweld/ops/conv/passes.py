@@ -14,22 +14,19 @@ from functools import partial
 from convweld.ops.common.tensors import FLOATS
 from convweld.ops.conv import choice, configs, vendor
 from convweld.ops.conv.dilated import configs as dilated_configs
+from convweld.ops.conv.grouped import choice as grouped_choice
 from convweld.ops.conv.grouped import configs as grouped_configs
 from convweld.ops.conv.narrow import configs as narrow_configs
-from convweld.ops.conv.problem import ConvProblem, is_planar, is_stem
+from convweld.ops.conv.problem import ConvProblem, is_grouped, is_stem
 from convweld.runtime.registry import Deferred, Kernel, registry
 
 OP = "conv"
 STAGES = ("forward", "data_gradient", "weight_gradient")
 
 
-def _is_grouped(problem: ConvProblem) -> bool:
-    return problem.groups > 1 and is_planar(problem)
-
-
 def _is_dense(problem: ConvProblem) -> bool:
     """These kernels also answer for windows in one and three dimensions, which they refuse but for a stem's."""
-    return not _is_grouped(problem)
+    return not is_grouped(problem)
 
 
 for _stage in STAGES:
@@ -45,7 +42,8 @@ for _stage in STAGES:
         ),
         Kernel(
             OP, _stage, "triton", f"grouped_{_stage}", Deferred(f"convweld.ops.conv.grouped.launch:{_stage}"), FLOATS,
-            refuses=grouped_configs.refusals, yields=grouped_configs.vendor_advantages, covers=_is_grouped, priority=1,
+            refuses=grouped_configs.refusals, yields=partial(grouped_choice.vendor_advantages, _stage),
+            covers=is_grouped, priority=1,
         ),
         Kernel(
             OP, _stage, "triton", f"conv_{_stage}", Deferred(f"convweld.ops.conv.launch:{_stage}"), FLOATS,

@@ -60,6 +60,7 @@ class ConvProblem:
     is_linear: bool = False  # it stands for a linear layer, so the vendor is the BLAS library
     unfolded: tuple[int, ...] = ()  # the input's real sides, if it has one or three that are seen as a plane
     from_data: bool = False  # the input of a window in a volume needs no gradient
+    replayed: bool = False  # in a CUDA graph, where the vendor's call costs the host nothing
 
     @property
     def layout(self) -> str:
@@ -113,6 +114,10 @@ def is_planar(problem: ConvProblem) -> bool:
 
 def keeps_mask(problem: ConvProblem) -> bool:
     return bool(problem.epilogue and problem.epilogue.differentiable and problem.epilogue.tail.after.name != "none")
+
+
+def is_grouped(problem: ConvProblem) -> bool:
+    return problem.groups > 1 and is_planar(problem)
 
 
 def is_stem(problem: ConvProblem) -> bool:

@@ -1,4 +1,4 @@
-"""A dense convolution's passes as trials for the tuner."""
+"""A dense or grouped convolution's passes as trials for the tuner."""
 
 import math
 from collections.abc import Sequence
@@ -12,8 +12,11 @@ from torch import Tensor
 from convweld.ops.common.scratch import Scratch, rounding, with_merged_moments
 from convweld.ops.conv import choice, configs, launch, vendor
 from convweld.ops.conv.geometry import geometry
+from convweld.ops.conv.grouped import choice as grouped_choice
+from convweld.ops.conv.grouped import configs as grouped_configs
+from convweld.ops.conv.grouped import launch as grouped_launch
 from convweld.ops.conv.narrow import configs as narrow_configs
-from convweld.ops.conv.problem import ConvProblem, is_planar, is_stem
+from convweld.ops.conv.problem import ConvProblem, is_grouped, is_planar, is_stem
 from convweld.ops.norm import launch as norm_launch
 from convweld.ops.norm.problem import STATISTICS, NormProblem
 from convweld.runtime import settings
@@ -28,7 +31,7 @@ def _operands(problem: ConvProblem, stage: str, device: torch.device) -> Sequenc
         return scratch.map((problem.input[0], seen.pixel, seen.height, seen.width), dtype, mean=0.5)
 
     def w() -> Tensor:
-        shape = (filters, seen.pixel, seen.taps[0], seen.line_taps)
+        shape = (filters, seen.pixel // problem.groups, seen.taps[0], seen.line_taps)
         return scratch.map(shape, dtype, deviation=math.prod(shape[1:]) ** -0.5)
 
     if stage == "weight_gradient":  # small, so that a sum over many pixels stays within float16
@@ -65,13 +68,33 @@ def _theirs(problem: ConvProblem, stage: str) -> Run:
     return forward
 
 
+def _has_vendor(problem: ConvProblem) -> bool:
+    return problem.device.is_gpu and not settings.vendor_disabled("conv")
+
+
+def _grouped_trial(problem: ConvProblem, stage: str) -> Trial:
+    return Trial(
+        grouped_choice.key(problem, stage),
+        problem.device,
+        partial(_operands, problem, stage),
+        grouped_configs.candidates(problem, stage),
+        partial(getattr(grouped_launch, stage), problem),
+        with_merged_moments,
+        rounding(problem.dtype, problem.tf32),
+        _theirs(problem, stage) if _has_vendor(problem) else None,
+        bool(grouped_configs.vendor_advantages(problem)),
+        grouped_choice.KERNELS,
+    )
+
+
 def trials(problem: ConvProblem, stage: str) -> list[Trial]:
+    if is_grouped(problem):
+        return [] if grouped_configs.refusals(problem) else [_grouped_trial(problem, stage)]
     # A pair's one kernel follows the rules, and so do a stem in a volume and the narrow kernels.
     if configs.refusals(problem) or problem.paired or not is_planar(problem) or narrow_configs.serves(stage, problem):
         return []
     # A stem's passes share a packed input, and the vendor has no epilogue and takes no mask.
     ours_only = is_stem(problem) or problem.epilogue or problem.masked
-    has_vendor = problem.device.is_gpu and not settings.vendor_disabled("conv")
     trial = Trial(
         choice.key(problem, stage),
         problem.device,
@@ -80,7 +103,7 @@ def trials(problem: ConvProblem, stage: str) -> list[Trial]:
         partial(getattr(launch, stage), problem),
         partial(_whole_bytes, problem) if problem.epilogue else with_merged_moments,
         rounding(problem.dtype, problem.tf32),
-        _theirs(problem, stage) if has_vendor and not ours_only else None,
+        _theirs(problem, stage) if _has_vendor(problem) and not ours_only else None,
         bool(configs.vendor_advantages(problem, stage)),
         choice.kernels(problem, stage),
     )

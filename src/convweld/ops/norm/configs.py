@@ -6,6 +6,7 @@ from convweld.ops.common.sizes import ceil_div, fitting_block, power_of_two
 from convweld.ops.norm.problem import DEFAULT_LAYOUT, NormProblem
 
 LARGEST_GROUP = 8192  # channels, which one finalize program holds
+_SMALL_MAP = 2**24  # elements
 
 
 class Tile(NamedTuple):
@@ -23,7 +24,7 @@ class Layout(NamedTuple):
     grid: tuple[int, int]  # row programs of one segment, channel tiles
 
 
-# A tile that is read or written in both layouts needs long runs both ways: 64 pixels by 32 channels.
+# A tile that is read or written in both layouts needs long runs both ways.
 _TURNING = Tile(2048, 128, widest=32)
 
 
@@ -36,20 +37,28 @@ def moments_tile(problem: NormProblem) -> Tile:
 
 def elementwise_tile(problem: NormProblem) -> Tile:
     if problem.turns:
-        return _TURNING
+        return _TURNING._replace(elements=4096)
     return Tile(2048, 128, widest=32 if problem.channels % 64 else 128)
+
+
+def input_gradient_tile(problem: NormProblem) -> Tile:
+    if problem.turns:
+        return _TURNING if problem.channels % 64 else Tile(4096, 128, widest=64)
+    tile = elementwise_tile(problem)
+    return tile._replace(widest=min(tile.widest, 64)) if problem.tail.residual else tile
 
 
 def sums_tile(problem: NormProblem) -> Tile:
     """As many programs as stay resident, which the registers of each kind of tail decide."""
     tail = problem.tail
     if problem.gradient_pitch == DEFAULT_LAYOUT:
-        # Triton's pipeline does not swizzle its shared memory, so y would be read across it with conflicts.
-        return _TURNING._replace(programs_per_processor=4)
+        return Tile(1024, 128, programs_per_processor=6, widest=32, stages=3)
     if tail.rereads_residual or tail.learns or tail.by_channel:
         return Tile(1024, 128, programs_per_processor=4)
     if tail.keeps_mask:
-        return Tile(2048, 256, programs_per_processor=4)
+        # On a small map a program's last sums weigh most, and there are fewer of those in a narrow tile.
+        is_small = problem.rows * problem.channels <= _SMALL_MAP
+        return Tile(2048, 256, programs_per_processor=4, widest=32 if is_small else 128)
     if problem.channels % 64:
         return Tile(1024, 128, programs_per_processor=6, widest=32 if problem.channels < 128 else 64, stages=3)
     return Tile(2048, 128, programs_per_processor=3, stages=3)

@@ -172,7 +172,8 @@ def input_gradient(problem: NormProblem) -> Plan:
         ("gradient", *_TAIL, "mask", "terms", "residual_terms", "onto"),
         ("dy", "residual_gradient", "activated"),
     )
-    return _single(_elementwise(norm_input_gradient, problem), reads, writes, {"dy": problem.y_gradient})
+    launch = over_rows(norm_input_gradient, problem, problem.rows, configs.input_gradient_tile(problem))
+    return _single(launch, reads, writes, {"dy": problem.y_gradient})
 
 
 def mask_gradient(problem: NormProblem) -> Plan:

@@ -1,4 +1,4 @@
-"""Pure rules: which grouped convolutions our kernels serve, and their tiles."""
+"""Pure rules: which grouped convolutions our kernels serve, their tiles, and others to try."""
 
 import math
 from typing import NamedTuple
@@ -54,15 +54,33 @@ def vendor_advantages(problem: ConvProblem) -> list[str]:
     return ["the vendor is faster on groups this wide"] if problem.weight[1] == _WIDEST else []
 
 
-def tile(problem: ConvProblem, stage: str) -> Tile:
+def usual_tile(problem: ConvProblem, stage: str) -> Tile:
     """Measured on Hopper. Forward takes narrower tiles than the data gradient, since its moments need registers."""
     narrowest, strided = _narrowest_bundle(problem), problem.stride != (1, 1)
     if stage == "weight_gradient":
-        return Tile(64, 16, 128, 3, 4) if narrowest <= 16 else Tile(32, 32, 128, 3, 2)
+        return Tile(64, 16, 128, 3, 4) if narrowest <= 16 else Tile(32, 32, 128, 4, 2)
     if narrowest > 32:
         return Tile(64, 64, 128, 2, 2) if strided else Tile(128, 64, 256, 2, 1)
     if stage == "data_gradient":
+        if strided and narrowest <= 16:
+            return Tile(64, 32, 128, 3, 3)
         return Tile(128, 32, 256, 3, 2) if strided or 32 % narrowest == 0 else Tile(64, 32, 128, 2, 4)
     if strided:
         return Tile(64, 32, 128, 3, 3) if narrowest <= 16 else Tile(64, 32, 128, 2, 12)
     return Tile(64, 16, 128, 4, 3) if narrowest <= 16 else Tile(64, 32, 128, 3, 3)
+
+
+def candidates(problem: ConvProblem, stage: str) -> list[Tile]:
+    """The rules' tile, then its neighbours. Each comes with several counts of programs, which compile alike."""
+    tile, narrowest = usual_tile(problem, stage), _narrowest_bundle(problem)
+    found = [tile, *(tile._replace(stages=stages) for stages in (2, 3, 4))]
+    if stage == "weight_gradient":
+        shapes = [(32, 16, 128), (64, 16, 128), (128, 16, 128), (32, 32, 128), (64, 32, 128), (64, 32, 256)]
+    else:
+        widths = [lanes for lanes in (16, 32, 64) if narrowest <= lanes <= max(32, 2 * narrowest)]
+        shapes = [(pixels, lanes, 2 * pixels) for lanes in widths for pixels in (64, 128)]
+        shapes.append((128, widths[0], 128))
+    found += [tile._replace(pixels=pixels, lanes=lanes, threads=threads) for pixels, lanes, threads in shapes]
+    counts = (1, 2, 3, 4, 6, 12)
+    spread = (other._replace(programs_per_processor=count) for other in found for count in counts)
+    return list(dict.fromkeys([tile, *spread]))

@@ -3,7 +3,7 @@
 from typing import Any
 
 from convweld.ops.common.sizes import ceil_div, grid_dividers
-from convweld.ops.conv.grouped import configs, kernels
+from convweld.ops.conv.grouped import choice, configs, kernels
 from convweld.ops.conv.parts import summed
 from convweld.ops.conv.problem import ConvProblem
 from convweld.runtime.launcher import Launch
@@ -40,8 +40,8 @@ def _sliding(problem: ConvProblem, tile: configs.Tile, forward: bool) -> Launch:
     )  # fmt: skip
 
 
-def forward(problem: ConvProblem) -> Plan:
-    tile = configs.tile(problem, "forward")
+def forward(problem: ConvProblem, tile: configs.Tile | None = None) -> Plan:
+    tile = tile or choice.tile(problem, "forward")
     launch, reads, writes = _sliding(problem, tile, forward=True), ("x", "w"), ("y", "moments")
     buffers = {"y": map_form(problem.output, problem.dtype, problem.pitch)}
     if problem.moments:
@@ -62,8 +62,8 @@ def _strided(problem: ConvProblem, tile: configs.Tile) -> Launch:
     )  # fmt: skip
 
 
-def data_gradient(problem: ConvProblem) -> Plan:
-    tile = configs.tile(problem, "data_gradient")
+def data_gradient(problem: ConvProblem, tile: configs.Tile | None = None) -> Plan:
+    tile = tile or choice.tile(problem, "data_gradient")
     if problem.stride == (1, 1):
         step = Step(_sliding(problem, tile, forward=False), ("dy", "w", "dx", None))
     else:
@@ -72,8 +72,8 @@ def data_gradient(problem: ConvProblem) -> Plan:
     return Plan(step.run.kernel.__name__, ("dy", "w"), ("dx",), buffers, (step,))
 
 
-def weight_gradient(problem: ConvProblem) -> Plan:
-    tile = configs.tile(problem, "weight_gradient")
+def weight_gradient(problem: ConvProblem, tile: configs.Tile | None = None) -> Plan:
+    tile = tile or choice.tile(problem, "weight_gradient")
     given = _arguments(problem, tile)
     rows = problem.input[0] * given["height"] * given["out_width"]
     squares = _bundles(problem, tile) * ceil_div(given["BUNDLE"], tile.lanes) ** 2
