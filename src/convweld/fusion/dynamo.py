@@ -37,6 +37,7 @@ _SETTINGS = {
     "assume_static_by_default": True,
     "specialize_float": False,
     "run_gc_after_compile": False,
+    "record_runtime_overhead": False,  # its marks for the profiler are five more frames at every call
 }
 _copies = itertools.count()
 
