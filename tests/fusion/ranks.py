@@ -1,6 +1,7 @@
 """What each of two processes checks under torchrun, over gloo: on the CPU, or sharing one GPU."""
 
 import copy
+import os
 import warnings
 from unittest import mock
 
@@ -111,5 +112,8 @@ if __name__ == "__main__":
     # On a GPU, sharding needs NCCL, and NCCL needs a GPU for each rank.
     for check in checks + [fully_sharded] * (DEVICE == "cpu"):
         check(dist.get_rank())
-        print(f"{check.__name__} passed")
+        print(f"{check.__name__} passed", flush=True)
+    dist.barrier()
     dist.destroy_process_group()
+    # A thread of gloo's that frees a tensor while Python shuts down aborts the process (pytorch/pytorch#190489).
+    os._exit(0)
