@@ -71,10 +71,11 @@ def checked_steps(shape: tuple[int, ...], device: torch.device) -> dict[str, Cal
     steps[_DEFAULT_LAYOUT] = functools.partial(_step, *sides.prepare(OURS, model, device), *contiguous)
     wide = copy.deepcopy(model).float()
     exact = _step(wide, wide, x.detach().float().requires_grad_(), gradient.float())
-    *ours, eager = ([*map(results.relative_error, steps[side](), exact)] for side in (*_OUR_WAYS, "eager"))
-    for name, eager_error, error in (each for way in ours for each in zip(Computed._fields, eager, way, strict=True)):
-        if not error <= 2 * eager_error:
-            raise RuntimeError(f"group norm of {list(shape)}: {name} is off by {error:.2g}, eager's {eager_error:.2g}")
+    errors = {side: [*map(results.relative_error, steps[side](), exact)] for side in (*_OUR_WAYS, "eager")}
+    for way in _OUR_WAYS:
+        for name, error, eager in zip(Computed._fields, errors[way], errors["eager"], strict=True):
+            if not error <= 2 * eager:
+                raise RuntimeError(f"group norm of {list(shape)}: {name} is off by {error:.2g}, eager's {eager:.2g}")
     return steps
 
 

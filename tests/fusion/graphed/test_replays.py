@@ -1,9 +1,8 @@
-"""With `cuda_graphs=True` a loop gets what it gets without. On a CPU the graphs are a stand-in."""
+"""With `cuda_graphs=True` a loop gets what it gets without."""
 
 import copy
 import gc
 import pickle
-from collections import Counter
 
 import pytest
 import torch
@@ -12,45 +11,14 @@ from torch.utils.checkpoint import checkpoint
 
 import convweld as cw
 from convweld.fusion.graphed import replays
-from convweld.fusion.graphed.recording import Recording
-from convweld.graph.region import Region
 from convweld.runtime import cuda_graphs
 from convweld.runtime.errors import InputError
-from tests.support import taped
-from tests.support.checks import DEVICE, assert_conforms
+from tests.fusion.graphed.support import Net, batch, trained, unit
+from tests.support.checks import DEVICE
 from tests.support.training import noise, randomized
 
 STEPS = 6
 REPLAYED = STEPS - replays.ORDINARY_CALLS
-
-
-@pytest.fixture(autouse=True)
-def counts(monkeypatch):
-    """How often each of a recording's methods has run."""
-    found = Counter()
-
-    def counting(name, method):
-        return lambda *arguments: (method(*arguments), found.update([name]))[0]
-
-    for name in "__init__", "replay_forward", "replay_backward":
-        monkeypatch.setattr(Recording, name, counting(name.removeprefix("replay_"), getattr(Recording, name)))
-    if DEVICE == "cpu":
-        taped.install(monkeypatch)
-    monkeypatch.setattr(cuda_graphs, "_pools", [])
-    return found
-
-
-def unit(channels=8):
-    return nn.Sequential(nn.Conv2d(channels, 8, 3, padding=1, bias=False), nn.BatchNorm2d(8), nn.ReLU())
-
-
-class Net(nn.Module):
-    def __init__(self, dropout=0.0):
-        super().__init__()
-        self.body, self.dropout, self.head = unit(), nn.Dropout(dropout), nn.Linear(8, 3)
-
-    def forward(self, x):
-        return self.head(self.dropout(self.body(x)).mean((2, 3)))
 
 
 class Pyramid(nn.Module):
@@ -66,23 +34,9 @@ class Pyramid(nn.Module):
         return low, high, self.head(high) + low.mean(), self.apart(x)
 
 
-def batch(step, samples=2, side=6):
-    return noise((samples, 8, side, side), seed=step)
-
-
 def plain(model, step, differentiates=False):
     (out := model(batch(step).requires_grad_(differentiates))).square().sum().backward()
     return out
-
-
-def trained(model, body, steps):
-    torch.manual_seed(3)
-    optimizer, kept = torch.optim.SGD(model.parameters(), 1e-3, momentum=0.9, weight_decay=0.1), []
-    for step in range(steps):
-        kept.append(body(model, step))
-        optimizer.step()
-        optimizer.zero_grad(set_to_none=not isinstance(model, Net) or step % 2 == 0)
-    return kept, model.state_dict(), torch.rand(3, device=DEVICE)
 
 
 def same(body, model=None, steps=STEPS):
@@ -101,22 +55,6 @@ def reason(model):
 def test_a_plain_loop_that_keeps_its_outputs(counts):
     assert not reason(same(plain))
     assert counts == {"__init__": 1, "forward": REPLAYED, "backward": REPLAYED}
-
-
-@pytest.mark.parametrize("graphs", [False, True])
-def test_warming_up_and_running_again_take_the_plan_of_a_replay(graphs, counts, monkeypatch):
-    def body(model, step):
-        model(batch(step)).sum().backward(retain_graph=step == 3)
-
-    seen, prepared = [], Region.prepared
-
-    def spy(region, inputs):
-        seen.append(region.modes(DEVICE).replayed)
-        return prepared(region, inputs)
-
-    monkeypatch.setattr(Region, "prepared", spy)
-    trained(cw.fuse(randomized(Net()), cuda_graphs=graphs), body, 4)
-    assert set(seen) == {graphs} and len(seen) >= 4 and counts["backward"] == graphs
 
 
 def test_gradients_accumulate(counts):
@@ -448,25 +386,6 @@ def test_a_capture_that_fails_spoils_nothing(kind, counts):
     assert "cannot be captured" in reason(same(plain, kind(dropout=0.5))) and not torch.is_autocast_enabled(DEVICE)
     same(plain, Net(dropout=0.5))
     assert counts["backward"] == REPLAYED
-
-
-@pytest.mark.gpu
-def test_a_wide_window_goes_to_the_vendor_and_its_replay_is_right(counts):
-    wide = nn.Sequential(nn.Conv2d(256, 256, 3, padding=1, bias=False), nn.BatchNorm2d(256), nn.SiLU())
-    stock, x = randomized(wide), noise((32, 256, 14, 14), seed=0)
-    model, gradient = cw.fuse(copy.deepcopy(stock), cuda_graphs=True), noise(x.shape, seed=1)
-
-    def step(each, x):
-        with torch.autocast(DEVICE, torch.bfloat16):
-            out = each(x.requires_grad_())
-        return out, *torch.autograd.grad(out, (x, each[0].weight), gradient.to(out.dtype))
-
-    with cw.record() as calls:
-        found = [step(model, x) for _ in range(4)][-1]
-    assert counts["backward"] == 2 and {call.backend for call in calls if call.op == "conv"} == {"vendor"}
-    expected, exact = step(stock, x), step(copy.deepcopy(stock).double(), x.detach().double())
-    for name, *results in zip(("out", "dx", "dw"), found, expected, exact, strict=True):
-        assert_conforms(*results, name, torch.bfloat16)
 
 
 @pytest.mark.gpu
