@@ -66,3 +66,32 @@ def test_a_change_to_the_last_of_like_blocks_takes_effect(change):
             (out := model(x)).sin().sum().backward()
             found.append((out, model[2].conv.weight.grad is None))
     torch.testing.assert_close(*found)
+
+
+class Reading(nn.Module):
+    """Its own code looks at a parameter, and the trace keeps what it saw."""
+
+    def __init__(self):
+        super().__init__()
+        self.conv = nn.Conv2d(8, 8, 3, bias=False)
+
+    def forward(self, x):
+        weight = self.conv.weight
+        return self.conv(x.to(weight.dtype)) * (weight.shape[0] + weight.stride(1) + weight.requires_grad)
+
+
+IN_PLACE = {
+    "frozen": lambda weight: weight.requires_grad_(False),
+    "pruned": lambda weight: setattr(weight, "data", weight.data[:4]),
+    "widened": lambda weight: setattr(weight, "data", weight.data.double()),
+    "laid out": lambda weight: setattr(weight, "data", weight.data.contiguous(memory_format=torch.channels_last)),
+}
+
+
+@pytest.mark.parametrize("change", IN_PLACE)
+def test_a_parameter_that_stays_the_same_object_is_looked_at_again(change):
+    model, x = cw.fuse(randomized(Reading())), noise((2, 8, 3, 3))
+    with cw.backend("reference"):
+        model(x), model(x)
+        IN_PLACE[change](model.conv.weight)
+        torch.testing.assert_close(model(x), cw.unfuse(copy.deepcopy(model))(x))

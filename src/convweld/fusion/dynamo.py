@@ -23,6 +23,8 @@ Backend = Callable[[fx.GraphModule, Sequence[Any]], Callable[..., Any]]
 
 _SETTINGS = {
     "skip_nnmodule_hook_guards": False,  # so that a hook added later is noticed
+    # PyTorch 2.11 would not notice a parameter that is thawed, or whose `.data` is replaced.
+    "skip_tensor_guards_with_matching_dict_tags": False,
     "capture_autograd_function": False,  # its backward is the user's code, and must see real tensors
     "trace_numpy": False,  # NumPy's random numbers are not PyTorch's
     "allow_unspec_int_on_nn_module": True,  # so that a counter is no reason to trace at every call

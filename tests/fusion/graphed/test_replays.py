@@ -132,6 +132,16 @@ def test_a_change_takes_effect_and_replay_goes_on(change, counts):
     assert counts["backward"] >= 5
 
 
+@pytest.mark.parametrize("part", ["body", "head"])
+def test_a_layer_that_is_thawed_after_the_capture_learns(part, counts):
+    def body(model, step):
+        getattr(model, part).requires_grad_(step >= 4)
+        return plain(model, step)
+
+    same(body, steps=8)
+    assert counts["backward"] == 4
+
+
 def test_a_momentum_that_changes_at_every_step(counts):
     def body(model, step):
         model.body[1].momentum = 0.1 + 0.05 * step
