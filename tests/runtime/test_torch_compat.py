@@ -42,6 +42,15 @@ def test_tensors():
     assert guards.check(x + 1) and not guards.check(x.contiguous()) and not guards.check(x.clone().requires_grad_())
 
 
+def test_addresses():
+    whole = torch.arange(8.0)
+    part = compat.reinterpret(whole, (2, 2), (1, 2), 3)
+    assert part.tolist() == [[3, 5], [4, 6]] and part._base is None
+    assert compat.version(part.zero_()) == 1 and not compat.version(whole) and whole.sum() == 10
+    values, addresses = [whole, 5, part], [whole.data_ptr(), None, whole.data_ptr()]
+    assert compat.lie_at(values, addresses, [0]) and not compat.lie_at(values, addresses, [0, 2])
+
+
 @pytest.mark.gpu
 def test_devices():
     made = compat.empty_strided_cuda((2, 3), (1, 2), torch.float16)

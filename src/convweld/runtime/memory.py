@@ -56,6 +56,11 @@ def allocator(device: torch.device) -> Callable[..., Tensor]:
     return fast or (lambda *form: allocate(Form(*form), device))
 
 
+def rounded_up(nbytes: int) -> int:
+    """The room for one of several buffers in an allocation, so that each is aligned as if it were by itself."""
+    return -(-nbytes // _GRANULE) * _GRANULE
+
+
 class Lifetime(NamedTuple):
     first: int  # the steps that first and last use the buffer
     last: int
@@ -69,7 +74,7 @@ def pack(lifetimes: Mapping[str, Lifetime]) -> tuple[dict[str, int], int]:
     total = 0
     for name, (first, last, nbytes) in sorted(lifetimes.items(), key=lambda item: item[1].first):
         alive = sorted(span for span in alive if span[2] >= first)
-        size, offset = -(-nbytes // _GRANULE) * _GRANULE, 0
+        size, offset = rounded_up(nbytes), 0
         for start, end, _ in alive:
             if offset + size <= start:
                 break

@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
+from operator import attrgetter
 from types import CodeType
 from typing import Any, NamedTuple
 
@@ -41,6 +42,8 @@ TRACED_TENSORS = (FakeTensor, FunctionalTensor)
 OPERATORS = (OperatorBase, OpOverloadPacket)  # the classes of what `torch.ops` holds
 # (shape, strides, dtype) -> tensor on the current GPU, as in the code that torch.compile generates.
 empty_strided_cuda: Any = getattr(guards, "_empty_strided_cuda", None)
+# (tensor, shape, strides, offset) -> a tensor in the same storage, which autograd does not take for a view.
+reinterpret: Any = guards._reinterpret_tensor  # type: ignore[attr-defined]
 # Dynamo's check of many tensors' types, devices, dtypes, shapes and strides, in one call.
 TensorGuards: Any = getattr(guards, "TensorGuards", None)
 # (targets, sources): in one launch, where each pair has the same strides.
@@ -51,7 +54,7 @@ keep_gpu_busy: Callable[[int], None] = torch.cuda._sleep  # for so many cycles
 has_storage: Callable[[Tensor], bool] = torch._C._has_storage
 # Whether a gradient is one of the many that `is_grads_batched=True` sends at once. It has no memory of its own.
 is_batched: Callable[[Tensor], bool] = torch._C._functorch.is_legacy_batchedtensor
-version: Callable[[Tensor], int] = Tensor._version.__get__  # type: ignore[attr-defined]
+version: Callable[[Tensor], int] = attrgetter("_version")
 
 
 def versions(tensors: Sequence[Tensor]) -> list[int]:
@@ -59,6 +62,13 @@ def versions(tensors: Sequence[Tensor]) -> list[int]:
         return list(map(version, tensors))
     except RuntimeError:  # one made in inference mode has no version, and cannot be changed outside it
         return [0 if tensor.is_inference() else version(tensor) for tensor in tensors]
+
+
+def lie_at(values: list[Any], addresses: list[Any], places: list[int]) -> bool:
+    """Whether the tensors at these places have the addresses at the same places."""
+    if compare := getattr(torch._C, "_tensors_data_ptrs_at_indices_equal", None):  # only a GPU build has it
+        return compare(values, addresses, places)
+    return all(values[place].data_ptr() == addresses[place] for place in places)
 
 
 # Switches and modes

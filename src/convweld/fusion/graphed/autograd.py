@@ -38,7 +38,6 @@ class Replayed:
             return outputs
         self._random = cuda_graphs.generator(recording.device).get_state()
         outputs, self._before = recording.replay_forward(args)
-        self._watched = (*recording.inputs.parameters, *recording.inputs.copied, *recording.reread)
         self._versions = self._versions_now()
         self._backward, self._spent = -1, set[int]()
         operands: Sequence[Tensor] = [args[index] for index in recording.differentiated]
@@ -49,12 +48,12 @@ class Replayed:
         return outputs
 
     def _versions_now(self) -> list[int]:
-        return torch_compat.versions(list(map(self._args.__getitem__, self._watched)))
+        return torch_compat.versions(list(map(self._args.__getitem__, self._recording.watched)))
 
     def _require_unchanged(self, places: Sequence[int]) -> None:
         if (now := self._versions_now()) == self._versions:
             return
-        for index, old, new in zip(self._watched, self._versions, now, strict=True):
+        for index, old, new in zip(self._recording.watched, self._versions, now, strict=True):
             if old != new and index in places:
                 raise RuntimeError(
                     "one of the variables needed for gradient computation has been modified by an inplace operation: "
@@ -137,7 +136,7 @@ class Replayed:
         recording.misses += 1
         if recording.misses >= _MOST_MISSES:
             recording.objection = recording.objection or reason
-        self._require_unchanged(self._watched)
+        self._require_unchanged(self._recording.watched)
         args, now, (_, autocast, dtype) = list(self._args), generator.get_state(), recording.modes
         for index, buffer in recording.buffers_before(self._before, args).items():
             args[index] = args[index] if args[index].requires_grad else buffer

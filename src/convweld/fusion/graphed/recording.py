@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import increment_version
 
-from convweld.fusion.graphed.copies import CopiesOut, repeats_elements
+from convweld.fusion.graphed.copies import CopiesOut, GradientCopies, repeats_elements
 from convweld.fusion.graphed.survey import Inputs
 from convweld.runtime import cuda_graphs, torch_compat
 from convweld.runtime.context import Call, Context, entered, state
@@ -142,6 +142,7 @@ class Recording:
         self.differentiated = [index for index, each in enumerate(self._given) if id(each) in reached]
         in_place = (*self.inputs.parameters, *self.inputs.buffers)
         self.reread = [index for index in in_place if _memory(self._given[index]) in saved]
+        self.watched = sorted({*self.inputs.parameters, *self.inputs.copied, *self.reread})  # for changes in place
 
     def replay_forward(self, args: Sequence[Any]) -> tuple[list[Any], list[Tensor]]:
         """The outputs, and what `buffers_before` takes."""
@@ -150,7 +151,7 @@ class Recording:
                 target.copy_(args[index])
             self._forward_graph.replay()
             copies = self._copies()
-        increment_version([args[index] for index in self._advanced])
+        increment_version(list(map(args.__getitem__, self._advanced)))
         state.context.note(*self._forward_calls)
         outputs = list(self._constants)
         for index, copy in zip(self._tensors, copies, strict=False):
@@ -168,7 +169,7 @@ class Recording:
     def discard(self) -> None:
         """Let go of the pool's memory, though old outputs still lead here. A backward that is due runs without it."""
         self._given, self._targets, self._outputs, self._before, self._incoming = [], [], [], [], {}
-        self._copies = self._gradient_copies = CopiesOut((), self.device)
+        self._copies, self._gradient_copies = CopiesOut((), self.device), GradientCopies((), self.device)
         self._forward_graph = self._backward_graph = None
 
     @property
@@ -192,14 +193,11 @@ class Recording:
             self._incoming = {index: torch.empty_like(gradient) for index, gradient in gradients.items()}
         outputs, wanted = [self._outputs[index] for index in gradients], [self._given[i] for i in self.differentiated]
         found = torch.autograd.grad(outputs, wanted, list(self._incoming.values()), allow_unused=True)
-        self._reached = [gradient is not None for gradient in found]
-        dense = [each.contiguous() if repeats_elements(each) else each for each in found if each is not None]
-        self._gradient_copies = CopiesOut(dense, self.device)
+        self._gradient_copies = GradientCopies(found, self.device)
 
     def replay_backward(self, gradients: Mapping[int, Tensor], context: Context) -> list[Tensor | None]:
         for index, target in self._incoming.items():
             target.copy_(gradients[index])
         self._backward_graph.replay()
         context.note(*self._calls[len(self._forward_calls) :])
-        copies = iter(self._gradient_copies())
-        return [next(copies) if reached else None for reached in self._reached]
+        return self._gradient_copies()

@@ -5,7 +5,7 @@ import weakref
 from collections import OrderedDict
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -49,6 +49,18 @@ class _Kind:
         self.discard()
 
 
+class _Addresses(NamedTuple):
+    """Of the tensors that graphs read where they lie."""
+
+    by_place: list[int | None]
+    places: list[int]
+
+
+def _addresses(inputs: Inputs, args: Sequence[Any]) -> _Addresses:
+    by_place = [given.data_ptr() if isinstance(given, Tensor) else None for given in args]
+    return _Addresses(by_place, [*inputs.parameters, *inputs.buffers])
+
+
 def _key(inputs: Inputs, args: Sequence[Any]) -> tuple[Hashable, ...]:
     """What Dynamo does not guard, or lets vary."""
     cudnn = torch.backends.cudnn
@@ -66,7 +78,7 @@ class Replays:
     def __init__(self) -> None:
         self.reason = ""  # why the last call that ran in the ordinary way did, unless it was warming up
         self._kinds: OrderedDict[tuple[Hashable, ...], _Kind] = OrderedDict()
-        self._addresses: dict[Forward, list[int]] = {}
+        self._addresses: dict[Forward, _Addresses] = {}
         self._calls = 0
         self._lock = threading.RLock()
 
@@ -112,9 +124,10 @@ class Replays:
         return forward(*args)
 
     def _kind_of(self, forward: Forward, inputs: Inputs, args: Sequence[Any], stream: Hashable) -> _Kind:
-        addresses = list(map(Tensor.data_ptr, map(args.__getitem__, inputs.parameters + inputs.buffers)))
-        if self._addresses.setdefault(forward, addresses) != addresses:
-            self._addresses[forward] = addresses
+        if (known := self._addresses.get(forward)) is None:
+            self._addresses[forward] = _addresses(inputs, args)
+        elif not torch_compat.lie_at(list(args), *known):
+            self._addresses[forward] = _addresses(inputs, args)
             self.reason = self.reason if self._recorded() else "has parameters or buffers that keep moving"
             self._kinds = OrderedDict(item for item in self._kinds.items() if item[0][0] is not forward)
         key = (forward, stream, *_key(inputs, args))
