@@ -33,6 +33,12 @@ def test_right_and_the_same_bits_ten_times(case):
         torch.cuda.empty_cache()
 
 
+@pytest.mark.parametrize("channels", [65, 150, 256])
+def test_logsumexp_streams_a_large_maps_channels(channels):
+    x = Case((16, channels, 136, 136), 1, "bfloat16").sample()
+    assert check("logsumexp", x, 1)[0] == "streamed_columns"
+
+
 @pytest.mark.full_size
 def test_more_than_four_billion_elements():
     """The tensor is a block repeated, so the last rows must equal the first, bit for bit."""

@@ -116,6 +116,14 @@ def _resident_columns(problem: Problem, geometry: Geometry, access: Access) -> C
     return Config("resident", rows, capacity // 4, _trim(4, capacity // 4, length), threads)
 
 
+def _streamed_columns(problem: Problem, geometry: Geometry, access: Access) -> Config | None:
+    """For a sum over a hundred or two 16-bit channels, one warp a program, so that no sum crosses warps."""
+    is_wide = access.vector == access.row_align == 8 and geometry.inner >= 128
+    fills_the_gpu = geometry.rows >= 1024 * problem.device.processors and problem.device.warp_size == 32
+    takes = problem.reduces and 64 < geometry.length <= 256 and is_wide and fills_the_gpu
+    return Config("streamed", 128, 2, 8, 32) if takes else None
+
+
 def _long_rows(problem: Problem, geometry: Geometry, access: Access) -> Config:
     device, vector = problem.device, access.vector
     row_bytes = geometry.length * 16 // vector
@@ -148,9 +156,11 @@ def _long_columns(problem: Problem, geometry: Geometry, access: Access) -> Confi
     )
 
 
-def choose(problem: Problem, geometry: Geometry, access: Access) -> Config:
+def choose(problem: Problem, geometry: Geometry, access: Access, *, few_programs: bool = False) -> Config:
+    """A kernel with a few programs a processor, as cross-entropy's forward is, needs several warps in each."""
     if access.across:
-        config = _resident_columns(problem, geometry, access) or _long_columns(problem, geometry, access)
+        config = None if few_programs else _streamed_columns(problem, geometry, access)
+        config = config or _resident_columns(problem, geometry, access) or _long_columns(problem, geometry, access)
     else:
         config = _resident_rows(problem, geometry.length, access) or _long_rows(problem, geometry, access)
     if problem.op == "logsumexp" and problem.backward:

@@ -53,7 +53,8 @@ class _Pass:
         assert shape is not None  # contiguous tensors always have one
         self._strides, self._dense = strides, dense
         access = configs.access(rows, shape)
-        self._config = config = configs.choose(rows if backward else replace(rows, grad=None), shape, access)
+        of_rows = rows if backward else replace(rows, grad=None)
+        self._config = config = configs.choose(of_rows, shape, access, few_programs=not backward)
         schedule = config.schedule if config.schedule in ("resident", "mapped") else "streamed"
         self.kernel = schedule + ("_columns" if access.across else "_rows")
         self.kernel += "_after_copy" * (strides != problem.logits.strides)
