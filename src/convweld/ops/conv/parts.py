@@ -15,22 +15,12 @@ _FEW_PARTS = 32  # With more, the weight is small, and the time goes into readin
 _MOST_TURNED_TAPS = 32
 
 
-def sum_block(parts: int) -> tuple[int, int]:
-    """(parts, elements) that a program loads at once."""
-    return (64, 32) if parts > _FEW_PARTS else (4, 512)
-
-
-def turned_block(parts: int) -> tuple[int, int]:
-    return 4, 1024
-
-
 def _turned_sum(device: Device, parts: int, shape: Shape) -> Launch:
     (filters, channels), taps = shape[:2], math.prod(shape[2:])
-    block_parts, block_elements = turned_block(parts)
-    block_channels = fitting_block(channels, 16, block_elements // power_of_two(taps))
+    block_channels = fitting_block(channels, 16, 1024 // power_of_two(taps))
     return Launch(
         weight.conv_weight_gradient_sum_turned, device, (filters * ceil_div(channels, block_channels),),
-        parts=parts, filters=filters, channels=channels, TAPS=taps, ALIGN=alignment(channels), BLOCK_PARTS=block_parts,
+        parts=parts, filters=filters, channels=channels, TAPS=taps, ALIGN=alignment(channels), BLOCK_PARTS=4,
         BLOCK_TAPS=power_of_two(taps), BLOCK_CHANNELS=block_channels, num_warps=device.warps(128),
     )  # fmt: skip
 
@@ -45,7 +35,7 @@ def sum_of_parts(device: Device, parts: int, total: Form, stored: Pair | None = 
     if is_turned and parts <= _FEW_PARTS and math.prod(shape[2:]) <= _MOST_TURNED_TAPS:
         return _turned_sum(device, parts, shape)
     elements = shape[0] * planes * lines * line_taps * pixel
-    block_parts, block_elements = sum_block(parts)
+    block_parts, block_elements = (64, 32) if parts > _FEW_PARTS else (4, 512)
     names = ("filter_stride", "channel_stride", "plane_stride", "down_stride", "across_stride")
     return Launch(
         weight.conv_weight_gradient_sum, device, (ceil_div(elements, block_elements),),
