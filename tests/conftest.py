@@ -50,13 +50,23 @@ def no_tuned_plans(monkeypatch, tmp_path):
 
 
 @pytest.fixture
-def always_gram(monkeypatch):
-    """Every widening 1×1 layer that can take the Gram form does, at sizes far below those where it pays."""
-    monkeypatch.setattr("convweld.ops.gram.configs.pays", lambda problem: problem.filters > problem.channels)
+def no_cached_plans():
     cache = importlib.import_module("convweld.runtime.plans").cache
     cache.clear()
     yield
     cache.clear()
+
+
+@pytest.fixture
+def always_gram(monkeypatch, no_cached_plans):
+    """Every widening 1×1 layer that can take the Gram form does, at sizes far below those where it pays."""
+    monkeypatch.setattr("convweld.ops.gram.configs.pays", lambda problem: problem.filters > problem.channels)
+
+
+@pytest.fixture
+def always_prologue(monkeypatch, no_cached_plans):
+    """In the same way, every 1×1 layer that can take a prologue does."""
+    monkeypatch.setattr("convweld.ops.prologue.configs.pays", lambda problem: True)
 
 
 @pytest.fixture(autouse=True)

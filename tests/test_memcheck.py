@@ -46,7 +46,9 @@ def test_memcheck_is_clean():
     done = memcheck()
     assert done.returncode == 0 and "ERROR SUMMARY: 0 errors" in done.stdout, done.stdout[:3000] + done.stderr[-2000:]
     absent = KERNELS - set(done.stdout.partition("launched:")[2].split())
-    assert all(name.startswith(("pointwise", "grouped", "narrow", "dilated")) for name in absent)
+    assert all(
+        name.startswith(("pointwise", "grouped", "narrow", "dilated", "prologue", "fold_through")) for name in absent
+    )
     assert not absent or torch.cuda.get_device_capability() != (9, 0)
 
 

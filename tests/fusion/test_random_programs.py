@@ -13,7 +13,7 @@ import convweld as cw
 from convweld.fusion import capture
 from convweld.ops.common.tensors import FLOATS
 from convweld.ops.gram.passes import OP as GRAM
-from convweld.runtime import plans
+from convweld.ops.prologue.passes import OP as PROLOGUE
 from convweld.runtime.registry import registry
 from convweld.runtime.torch_compat import TorchRuntimeError
 from tests.support.checks import DEVICE, backends
@@ -101,13 +101,16 @@ def test_capture_in_float64():
 
 
 @pytest.fixture
-def gram_layers_in_float32(monkeypatch, always_gram):
-    """So that their schedules can be held to float32's rounding."""
-    widened = [replace(kernel, dtypes=FLOATS) if kernel.op == GRAM else kernel for kernel in registry.kernels]
-    monkeypatch.setattr(registry, "kernels", widened if DEVICE == "cpu" else registry.kernels)
-    plans.cache.clear()
-    yield
-    plans.cache.clear()
+def half_precision_forms_in_float32(monkeypatch, always_gram, always_prologue):
+    """So that the schedules of Gram layers and prologues can be held to float32's rounding, at any channel count."""
+    if DEVICE != "cpu":
+        return
+    kernels = [replace(each, dtypes=FLOATS) if each.op in (GRAM, PROLOGUE) else each for each in registry.kernels]
+    monkeypatch.setattr(registry, "kernels", kernels)
+    monkeypatch.setattr("convweld.ops.gram.configs._fits_thin_kernels", lambda problem: True)
+    monkeypatch.setattr("convweld.ops.prologue.configs.ALIGNMENT", 1)
+    for kernels in "prologue.kernels.forward", "prologue.kernels.backward", "gram.kernels.smooth":
+        monkeypatch.setattr(f"convweld.ops.{kernels}.aligned", lambda count, alignment: count)
 
 
 @pytest.fixture
@@ -119,7 +122,7 @@ def norms_turn_any_map(monkeypatch):
         monkeypatch.setattr("convweld.ops.norm.kernels.segments.PLANE_ALIGNMENT", 1)
 
 
-def test_schedules_on_our_kernels(gram_layers_in_float32, norms_turn_any_map):
+def test_schedules_on_our_kernels(half_precision_forms_in_float32, norms_turn_any_map):
     def check(program):
         exact, stock = stock_outcome(program), stock_outcome(program, torch.float32)
         # Leave out a program with a value so near an activation's bend that rounding could take it across.

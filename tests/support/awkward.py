@@ -23,6 +23,7 @@ from convweld.ops.gram import configs as gram_configs
 from convweld.ops.layout.api import conform, with_strides
 from convweld.ops.norm import launch as norm_launch
 from convweld.ops.norm.problem import NormProblem, NormSettings
+from convweld.ops.prologue import configs as prologue_configs
 from convweld.runtime.device import describe
 from convweld.runtime.launcher import Launch
 from convweld.runtime.memory import map_form
@@ -92,6 +93,12 @@ def other_norms():
     yield nn.Sequential(nn.InstanceNorm2d(30, affine=True, track_running_stats=True), LayerNorm2d(30), nn.GELU())
 
 
+def with_prologues():
+    yield InvertedResidual(24, 40, 1, 7)
+    yield MBConv(MBConvConfig(3, 3, 1, 24, 8, 1), 0.0, nn.BatchNorm2d)
+    yield nn.Sequential(nn.BatchNorm2d(24), nn.ReLU(), nn.Conv2d(24, 8, 1), nn.BatchNorm2d(8))
+
+
 def windows():
     """For the narrow and the dilated kernels, each with its input's shape."""
     yield nn.Conv2d(24, 24, 3, padding=1), (3, 24, 13, 11)
@@ -108,6 +115,9 @@ def workload(device):
 
     folding = mock.patch.object(gram_configs, "pays", lambda problem: problem.filters > problem.channels)
     with cw.backend("triton"), folding:
+        for model in with_prologues():
+            with mock.patch.object(prologue_configs, "pays", lambda problem: True):
+                both_ways(cw.fuse(model.to(device, HALF))(made((3, 24, 13, 11), HALF)))
         for model, channels, dtype in models():
             # Far from zero, a Gram layer takes its moments a second time.
             both_ways(cw.fuse(model.to(device, dtype))(made((3, channels, 13, 11), dtype) + 100))

@@ -153,6 +153,17 @@ def block(draft, x):
     draft.add("{y} = " + activated(draft, " + ".join((main, other)[:: draft.choice(1, -1)])))
 
 
+def projected(draft, x):
+    """A norm that only a 1×1 layer reads, as in DenseNet and the mobile networks."""
+    channels = draft.channels(x)
+    value = activated(draft, f"{own_norm(draft, nn.BatchNorm2d(channels))}({x})")
+    if draft.choice(False, True):
+        value = f"{draft.module(SqueezeExcitation(channels, 3, nn.SiLU))}({value})"
+    value = f"{draft.module(nn.Conv2d(channels, channels, 1, bias=draft.choice(False, True)))}({value})"
+    value = draft.choice(lambda: f"{norm(draft, channels)}({value})", lambda: value)()
+    draft.add("{y} = " + value + draft.choice("", f" + {x}"))
+
+
 def learned(draft, x):
     """A PReLU after a norm, and now and then another after an add."""
 
@@ -270,6 +281,7 @@ def by_module(build):
 STEPS = {
     "layer": layer,
     "block": block,
+    "projected": projected,
     "residual": residual,
     "convolution": lambda draft, x: draft.add("{y} = " + activated(draft, f"{convolution(draft, x)[0]}({x})")),
     "transposed": by_module(lambda channels: nn.ConvTranspose2d(channels, 8, 3, 1, 1)),

@@ -14,7 +14,7 @@ from convweld.runtime.tuner import Trial
 
 def _trials(task: Task, requested_backend: str | None) -> list[Trial]:
     if (task.op, task.stage) == (gram_passes.OP, "weight_gradient"):  # its products are a convolution's
-        return conv_tuning.trials(task.problem.conv, task.stage)
+        return [] if task.problem.is_smooth else conv_tuning.trials(task.problem.conv, task.stage)
     if task.op == conv_passes.OP and task.stage in conv_passes.STAGES:
         # Whether the input needs a gradient may differ when the model is next run. Images seldom do.
         others = ["data_gradient"] if task.stage == "weight_gradient" and not is_stem(task.problem) else []

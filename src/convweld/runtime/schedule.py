@@ -29,6 +29,10 @@ class Task:
     shown: tuple[Shown, ...] = ()
 
 
+def without(roles: Mapping[str, str], *dropped: str) -> dict[str, str]:
+    return {role: value for role, value in roles.items() if role not in dropped}
+
+
 @dataclass(frozen=True)
 class Schedule:
     inputs: tuple[str, ...]  # tensors

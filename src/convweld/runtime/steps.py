@@ -86,6 +86,13 @@ class Plan:
         return ((step.run, tuple(map(stand_in, step.operands))) for step in self.steps if step.is_launch)
 
 
+def joined(kernel: str, first: Plan, second: Plan) -> Plan:
+    """One plan after the other. A role means the same buffer in both."""
+    reads = dict.fromkeys((*first.reads, *(role for role in second.reads if role not in first.writes)))
+    buffers = {**first.buffers, **second.buffers}
+    return Plan(kernel, tuple(reads), first.writes + second.writes, buffers, first.steps + second.steps)
+
+
 def same(tensor: Tensor) -> Tensor:
     """As a step, it lets a plan write over something that it reads."""
     return tensor

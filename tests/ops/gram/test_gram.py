@@ -10,7 +10,7 @@ from torchvision.models.resnet import Bottleneck
 
 import convweld as cw
 from convweld.runtime.precompile import planning_for
-from tests.support.checks import assert_conforms, ran
+from tests.support.checks import DEVICE, assert_conforms, ran
 from tests.support.targets import DEVICES
 from tests.support.training import assert_step_conforms, feature_map, noise, randomized, step
 
@@ -35,6 +35,24 @@ def test_units(always_gram, variant, act, training, dtype):
     others = {"plain": [], "add": [72], "shortcut": [24]}[variant]
     calls = check(unit.train(training), *(feature_map(3, channels, 7, 9, dtype=dtype) for channels in [24, *others]))
     assert ("triton", "fold_moments" if training else "pointwise_normalized") in ran(calls, "batch_norm")
+
+
+@pytest.mark.skipif(DEVICE == "cuda" and torch.cuda.get_device_capability() != (9, 0), reason="the kernel is Hopper's")
+@pytest.mark.parametrize("dtype", [HALVES[0], pytest.param(HALVES[1], marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    ("act", "channels", "filters", "training"),
+    [("silu", 40, 136, True), ("hardswish", 8, 24, True), ("gelu", 8, 24, False)],
+)
+def test_an_activation_whose_input_is_made_again(always_gram, act, channels, filters, training, dtype):
+    unit = cw.nn.ResNetUnit(channels, filters, 1, act=act).train(training)
+    calls = check(unit, feature_map(3, channels, 13, 11, dtype=dtype))
+    assert ran(calls, "batch_norm") >= {("triton", "fold_weight_gradient")}
+
+
+def test_a_smooth_activation_after_an_add_keeps_the_output(always_gram):
+    unit = randomized(cw.nn.ResNetUnit(8, 24, 1, act="silu", fuse_add=True))
+    maps = (feature_map(3, channels, 5, 5, dtype=HALVES[0]) for channels in (8, 24))
+    assert ("triton", "norm_apply") in ran(assert_step_conforms(unit, *maps, autocast=HALVES[0]), "batch_norm")
 
 
 @pytest.mark.parametrize(("channels", "filters", "side"), [(5, 19, 6), (16, 32, 30), (136, 160, 6)])

@@ -23,6 +23,7 @@ from convweld.graph.rewrites import (
     masks,
     precision,
     problems,
+    prologue,
     remake,
     slices,
     squeeze_excite,
@@ -83,12 +84,13 @@ def specialize(graph: Graph, known: Known) -> tuple[Graph, dict[str, str]]:
 
 
 def rewrite_forward(tasks: Forward) -> Sequence[Task]:
-    return in_place.overwrite(casts.together(tasks.tasks, tasks.known, tasks.forms, tasks.saved), tasks)
+    found = casts.together(prologue.forward(tasks.tasks, tasks), tasks.known, tasks.forms, tasks.saved)
+    return in_place.overwrite(found, tasks)
 
 
 def rewrite_backward(built: Backward) -> Sequence[Task]:
     tasks, graph, known = built.tasks, built.graph, built.known
-    for rewrite in (depthwise_gradients.join, masks.hand_over, remake.activations):
+    for rewrite in (prologue.backward, depthwise_gradients.join, masks.hand_over, remake.activations):
         tasks = rewrite(tasks, graph, known)
     tasks = late_add.into_norms(tasks, known, built.forms)
     again = partial(Forward, graph, known, built.forms, built.homes, saved=())

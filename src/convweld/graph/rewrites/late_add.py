@@ -6,7 +6,7 @@ needs neither to read the mask nor to write that gradient.
 
 import itertools
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 from convweld.graph.problem import Known
@@ -14,7 +14,7 @@ from convweld.ops.conv import passes
 from convweld.ops.elementwise.activations import Activation
 from convweld.runtime.memory import Form
 from convweld.runtime.registry import registry
-from convweld.runtime.schedule import Task
+from convweld.runtime.schedule import Task, without
 
 
 def _adds_in_a_pass_of_its_own(task: Task, known: Known) -> bool:
@@ -23,10 +23,6 @@ def _adds_in_a_pass_of_its_own(task: Task, known: Known) -> bool:
     problems = task.problem, replace(task.problem, accumulates=False)
     chosen = (registry.choose(task.op, task.stage, each, known.requested_backend, strict=False)[0] for each in problems)
     return all(kernel.backend != "triton" for kernel in chosen)
-
-
-def _without(roles: Mapping[str, str], *dropped: str) -> dict[str, str]:
-    return {role: value for role, value in roles.items() if role not in dropped}
 
 
 def into_norms(tasks: Sequence[Task], known: Known, forms: dict[str, Form]) -> list[Task]:
@@ -45,14 +41,14 @@ def into_norms(tasks: Sequence[Task], known: Known, forms: dict[str, Form]) -> l
             if reads[total] != 2:
                 continue
             if residual and not tail.residual_normed and forms[residual] == forms[total]:
-                total, writes = residual, _without(writes, "residual_gradient")
+                total, writes = residual, without(writes, "residual_gradient")
         problem = replace(conv.problem, accumulates=False)
-        found[index] = replace(conv, problem=problem, reads=_without(conv.reads, "onto"), writes={"dx": part})
+        found[index] = replace(conv, problem=problem, reads=without(conv.reads, "onto"), writes={"dx": part})
         parts = {"gradient": part, "more": conv.reads["onto"]}
         found[index + 1] = replace(sums, reads={**sums.reads, **parts}, writes={**sums.writes, "total": total})
         unread = ("mask", "after_slopes") if tail.residual_normed else ("mask", "after_slopes", "residual")
         found[last_passes[sums.node]] = replace(
             last, problem=replace(last.problem, tail=tail._replace(after=Activation())),
-            reads={**_without(last.reads, *unread), "gradient": total}, writes=writes,
+            reads={**without(last.reads, *unread), "gradient": total}, writes=writes,
         )  # fmt: skip
     return found

@@ -6,6 +6,7 @@ from convweld.graph.nodes import Node
 from convweld.graph.tasks import conv, norm
 from convweld.graph.tasks.builder import Backward, Builder, Forward, Gradient
 from convweld.ops.conv.passes import OP as CONV
+from convweld.ops.elementwise.activations import MASKED
 from convweld.ops.gram.passes import OP
 from convweld.ops.norm.passes import OP as NORM
 from convweld.ops.norm.problem import Tail
@@ -55,9 +56,10 @@ def forward(tasks: Forward, node: Node) -> None:
 
 
 def through_mask(tasks: Backward, node: Node) -> None:
-    """The masked gradient stands in for that of the y that is not stored, and is the residual's own."""
+    """The masked gradient stands in for that of the y that is not stored, and is the residual's own. A smooth
+    activation is left to the layer's weight gradient."""
     problem, gradient, residual = node.settings, tasks.complete(node.output), node.inputs.get("residual")
-    masks = problem.tail.after.name != "none"
+    masks = problem.tail.after.name in MASKED
     if masks:
         reads = {"gradient": gradient, "mask": tasks.value(f"{node.output}.mask", problem.mask)}
         gradient = tasks.new_gradient(node.output)
@@ -90,8 +92,12 @@ def backward(tasks: Backward, node: Node) -> None:
     reads["statistics"] = statistics.output
     between = {"matrix": f"{node.output}.matrix", "terms": spread and f"{node.output}.terms"}
     writes = {**between, "dw": dw, **norm.parameter_gradients(tasks, statistics)}
-    tasks.task(node, OP, "weight_gradient", problem, reads | {"lost": _lost(tasks, node)}, writes, Shown(CONV))
-    if problem.norm.tail.after.name == "none":  # else the task that applied the mask has shown it
+    own = reads | {"lost": _lost(tasks, node)}
+    if problem.is_smooth:
+        own["gradient"] = own.pop("dy")
+        reads["dy"] = writes["dy"] = tasks.new_gradient(node.output)
+    tasks.task(node, OP, "weight_gradient", problem, own, writes, Shown(CONV))
+    if problem.norm.tail.after.name not in MASKED:  # else the task that applied the mask has shown it
         norm.show(tasks, "fold_weight_gradient", statistics)
     tasks.give(node, node.inputs["weight"], dw)
     if tasks.needs(source):

@@ -7,7 +7,7 @@ from convweld.ops.conv import configs as conv_configs
 from convweld.ops.conv import launch as conv_launch
 from convweld.ops.conv.parts import parts_form, sum_of_parts
 from convweld.ops.gram import configs
-from convweld.ops.gram.kernels import backward, direct, forward
+from convweld.ops.gram.kernels import backward, direct, forward, smooth
 from convweld.ops.gram.problem import BLOCK, GramProblem
 from convweld.ops.norm.launch import PARAMETER_GRADIENTS
 from convweld.runtime.launcher import Launch
@@ -68,10 +68,25 @@ def moments(problem: GramProblem) -> Plan:
     return Plan("fold_moments", ("x", "w", "eps"), (*writes, "lost"), buffers, steps)
 
 
+def _through_activation(problem: GramProblem) -> Step:
+    tile = configs.smooth_tile(problem)
+    tiles = ceil_div(problem.filters, tile.rows)
+    parts = conv_configs.parts(problem.conv, tile, tiles, ceil_div(problem.norm.rows, 4 * tile.depth))
+    launch = Launch(
+        smooth.fold_through_activation, problem.device, (tiles, parts), rows=problem.norm.rows, filters=problem.filters,
+        ACT=tuple(problem.norm.tail.after), CHANNELS=problem.channels, STAGES=tile.stages, BLOCK_ROWS=tile.depth,
+        BLOCK_FILTERS=tile.rows, BLOCK_CHANNELS=tile.columns, **conv_launch.options(problem.conv, tile),
+    )  # fmt: skip
+    return Step(launch, ("x", "w", "statistics", "gradient", "dy", "parts", "sums"))
+
+
 def weight_gradient(problem: GramProblem) -> Plan:
-    """From the masked gradient `dy`: the parameters' gradients, and the matrix and terms for the input's."""
+    """From the masked gradient `dy`: the parameters' gradients, and the matrix and terms for the input's.
+
+    After a smooth activation it first makes `dy` from the output's `gradient`.
+    """
     conv, channels, filters, whole_row = problem.conv, problem.channels, problem.filters, _whole_row(problem)
-    products = conv_launch.weight_products(conv)
+    products = _through_activation(problem) if problem.is_smooth else conv_launch.weight_products(conv)
     parts = products.run.grid[1]
     finish = Launch(
         backward.fold_weight_gradient, problem.device, (filters,), **_sizes(problem),
@@ -96,7 +111,7 @@ def weight_gradient(problem: GramProblem) -> Plan:
     reads, writes = ("w", "statistics", "spread"), ("matrix", "terms", "dw", *PARAMETER_GRADIENTS)
     finished = (None, *writes[1:]) if _has_units(problem) else writes  # the data gradient then fills the matrix
     steps.append(Step(finish, ("parts", "sums", *reads, *finished, Length("parts"))))
-    return Plan("fold_weight_gradient", ("x", "dy", *reads, "lost"), writes, buffers, tuple(steps))
+    return Plan("fold_weight_gradient", ("x", "dy", *reads, "lost", "gradient"), writes, buffers, tuple(steps))
 
 
 def data_gradient(problem: GramProblem) -> Plan:

@@ -6,6 +6,7 @@ import torch
 
 from convweld.ops.common.sizes import ceil_div
 from convweld.ops.conv.problem import ConvProblem
+from convweld.ops.elementwise.activations import MASKED
 from convweld.ops.norm.problem import NormProblem
 from convweld.runtime.device import Device
 from convweld.runtime.memory import Form, table_form
@@ -27,6 +28,11 @@ class GramProblem:
     def lost(self) -> Form:
         """For each tile of filters, whether its moments had to be taken again."""
         return table_form(ceil_div(self.filters, BLOCK), dtype=torch.int32)
+
+    @property
+    def is_smooth(self) -> bool:
+        """Whether backward needs the activation's input, and not only a mask."""
+        return self.norm.tail.after.name not in (*MASKED, "none")
 
     @property
     def device(self) -> Device:

@@ -9,8 +9,8 @@ from convweld.ops.squeeze_excite import configs
 from convweld.ops.squeeze_excite.kernels import maps, network
 from convweld.ops.squeeze_excite.problem import GATE_PARAMETERS, GateProblem
 from convweld.runtime.launcher import Launch
-from convweld.runtime.memory import Form, map_form, table_form
-from convweld.runtime.steps import Plan, Step
+from convweld.runtime.memory import map_form, table_form
+from convweld.runtime.steps import Plan, Step, joined
 
 
 def _over_map(kernel: Any, problem: GateProblem, tile: Tile) -> Launch:
@@ -29,12 +29,11 @@ def _over_map(kernel: Any, problem: GateProblem, tile: Tile) -> Launch:
     )  # fmt: skip
 
 
-def _over_sums(kernel: Any, problem: GateProblem, sums: Launch, **own: Any) -> Launch:
-    sizes = {name: sums.arguments[name] for name in ("pixels", "channels", "segments")}
-    grid = (problem.norm.shape[0], ceil_div(problem.norm.channels, 256))
+def _over_sums(kernel: Any, problem: GateProblem, segments: int, **own: Any) -> Launch:
+    samples, channels, height, width = problem.norm.shape
     return Launch(
-        kernel, problem.device, grid, **sizes, pitch=problem.table.pitch, **own,
-        BLOCK=256, num_warps=problem.device.warps(128),
+        kernel, problem.device, (samples, ceil_div(channels, 256)), pixels=height * width, channels=channels,
+        segments=segments, pitch=problem.table.pitch, **own, BLOCK=256, num_warps=problem.device.warps(128),
     )  # fmt: skip
 
 
@@ -57,53 +56,67 @@ def _network(problem: GateProblem) -> tuple[dict[str, int], dict[str, int]]:
     )
 
 
-def _sums(problem: GateProblem, kinds: int) -> tuple[Launch, Launch, Form]:
-    """The pass over the map, the merge of its parts, and their form."""
-    sums = _over_map(maps.gate_sums, problem, configs.sums_tile(problem))
-    merge = _over_sums(network.gate_merge, problem, sums, logits=problem.table.logits, SQUASH=tuple(problem.squash))
-    return sums, merge, table_form(problem.norm.shape[0], sums.arguments["segments"], kinds, problem.norm.channels)
+def _merge(problem: GateProblem, segments: int) -> Launch:
+    return _over_sums(network.gate_merge, problem, segments, logits=problem.table.logits, SQUASH=tuple(problem.squash))
+
+
+def _sums(problem: GateProblem, gradient: str | None) -> Plan:
+    """The pass over the map, which leaves each sample's sums in parts."""
+    launch = _over_map(maps.gate_sums, problem, configs.sums_tile(problem))
+    form = table_form(problem.norm.shape[0], launch.arguments["segments"], 5 if gradient else 1, problem.norm.channels)
+    reads, step = ("y", "statistics"), Step(launch, ("y", "statistics", gradient, "sample_sums"))
+    return Plan(
+        "gate_sums", (gradient, *reads) if gradient else reads, ("sample_sums",), {"sample_sums": form}, (step,)
+    )
+
+
+def factors(problem: GateProblem) -> Plan:
+    """The table of the small network's values."""
+    (first, second), squeeze, table = _network(problem), _sums(problem, None), problem.table
+    reduce = _layer(network.gate_layer, problem, **first, activated=table.hidden, ACT=tuple(problem.act))
+    expand = _layer(network.gate_layer, problem, **second, activated=table.factors, ACT=tuple(problem.squash))
+    steps = (
+        *squeeze.steps,
+        Step(_merge(problem, squeeze.buffers["sample_sums"].shape[1]), ("sample_sums", "values", None)),
+        Step(reduce, ("values", "reduce_weight", "reduce_bias")),
+        Step(expand, ("values", "expand_weight", "expand_bias")),
+    )
+    buffers = {**squeeze.buffers, "values": problem.values}
+    return Plan("gate_layer", (*squeeze.reads, *GATE_PARAMETERS), ("values",), buffers, steps)
 
 
 def forward(problem: GateProblem) -> Plan:
-    """The output, and the table of the small network's values."""
-    (first, second), (squeeze, mean, parts), table, norm = (
-        _network(problem),
-        _sums(problem, 1),
-        problem.table,
-        problem.norm,
-    )
-    reduce = _layer(network.gate_layer, problem, **first, activated=table.hidden, ACT=tuple(problem.act))
-    expand = _layer(network.gate_layer, problem, **second, activated=table.factors, ACT=tuple(problem.squash))
-    scale = _over_map(maps.gate_apply, problem, configs.elementwise_tile(problem, False))
-    steps = (
-        Step(squeeze, ("y", "statistics", None, "parts")),
-        Step(mean, ("parts", "values", None)),
-        Step(reduce, ("values", "reduce_weight", "reduce_bias")),
-        Step(expand, ("values", "expand_weight", "expand_bias")),
-        Step(scale, ("y", "statistics", "values", "out")),
-    )
-    buffers = {"parts": parts, "values": problem.values, "out": map_form(norm.shape, norm.out_dtype, norm.pitch)}
-    return Plan("gate_apply", ("y", "statistics", *GATE_PARAMETERS), ("out", "values"), buffers, steps)
+    launch, norm = _over_map(maps.gate_apply, problem, configs.elementwise_tile(problem, False)), problem.norm
+    reads, buffers = ("y", "statistics", "values"), {"out": map_form(norm.shape, norm.out_dtype, norm.pitch)}
+    scale = Plan("gate_apply", reads, ("out",), buffers, (Step(launch, (*reads, "out")),))
+    return joined(scale.kernel, factors(problem), scale)
 
 
-def network_gradients(problem: GateProblem) -> Plan:
-    """The table of the values' gradients, the norm's sums, and the gradients of the gate's parameters."""
-    (first, second), (sums, merge, parts), table = _network(problem), _sums(problem, 5), problem.table
+def after_sums(problem: GateProblem, segments: int) -> Plan:
+    """From each sample's sums, in so many parts: the table of the values' gradients, the norm's sums, and the
+    gradients of the gate's parameters."""
+    (first, second), table = _network(problem), problem.table
     backward, tables = network.gate_layer_gradients, ("values", "gradients")
     expand = _layer(backward, problem, **second, before=table.reduced, BEFORE=tuple(problem.act))
     reduce = _layer(backward, problem, **first, before=0, BEFORE=tuple(Activation()))
+    of_norm = _over_sums(network.gate_norm_sums, problem, segments, factors=table.factors)
     steps = (
-        Step(sums, ("y", "statistics", "gradient", "parts")),
-        Step(merge, ("parts", *tables)),
+        Step(_merge(problem, segments), ("sample_sums", *tables)),
         Step(expand, (*tables, "expand_weight", "expand_weight_gradient", "expand_bias_gradient")),
         Step(reduce, (*tables, "reduce_weight", "reduce_weight_gradient", "reduce_bias_gradient")),
-        Step(_over_sums(network.gate_norm_sums, problem, sums, factors=table.factors), ("parts", *tables, "sums")),
+        Step(of_norm, ("sample_sums", *tables, "sums")),
     )
     samples, channels = problem.norm.shape[:2]
-    buffers = {"parts": parts, "gradients": problem.values, "sums": table_form(samples, 2, channels)}
-    reads = ("gradient", "y", "statistics", "values", "reduce_weight", "expand_weight")
+    buffers = {"gradients": problem.values, "sums": table_form(samples, 2, channels)}
     writes = ("gradients", "sums", *(f"{role}_gradient" for role in GATE_PARAMETERS))
-    return Plan("gate_input_gradient", reads, writes, buffers, steps)
+    return Plan(
+        "gate_layer_gradients", ("sample_sums", "values", "reduce_weight", "expand_weight"), writes, buffers, steps
+    )
+
+
+def network_gradients(problem: GateProblem) -> Plan:
+    sums = _sums(problem, "gradient")
+    return joined("gate_input_gradient", sums, after_sums(problem, sums.buffers["sample_sums"].shape[1]))
 
 
 def input_gradient(problem: GateProblem) -> Plan:

@@ -89,7 +89,7 @@ def activate(value: tl.tensor, ACT: tl.constexpr, slopes: tl.tensor = None) -> t
 def is_flat(value: tl.tensor, ACT: tl.constexpr) -> tl.tensor:
     """Where a piecewise-linear activation stops or damps the gradient."""
     if ACT[0] == "relu6":
-        return (value <= 0.0) | (value >= 6.0)
+        return value * (6.0 - value) <= 0.0  # one comparison, since those have half a product's throughput
     else:
         return value <= 0.0
 

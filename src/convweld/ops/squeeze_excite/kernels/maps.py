@@ -20,7 +20,7 @@ def _tile(
 
 
 @triton.jit
-def _of_sample(
+def of_sample(
     table_ptr: tl.tensor, sample: tl.tensor, pitch: tl.tensor, first: tl.tensor, channel: tl.tensor, channels: tl.tensor
 ) -> tl.tensor:
     return tl.load(table_ptr + aligned(sample * pitch + first, 8) + channel, mask=channel < channels, other=0.0)
@@ -93,7 +93,7 @@ def gate_apply(
     offset, inside = _tile(sample, start, pixels, channel, channels, BLOCK_PIXELS)
     y = tl.load(y_ptr + offset, mask=inside, other=0.0).to(tl.float32)
     value = activate(normalize(y, load_norm(statistics_ptr, channel, channels)), ACT)
-    value *= _of_sample(values_ptr, sample, pitch, factors, channel, channels)
+    value *= of_sample(values_ptr, sample, pitch, factors, channel, channels)
     destination, _ = _tile(sample, start, pixels, channel, pitch_of(channels, OUT_PITCH), BLOCK_PIXELS)
     tl.store(out_ptr + destination, narrow(value, out_ptr.dtype.element_ty), mask=inside)
 
@@ -124,8 +124,8 @@ def gate_input_gradient(
     offset, inside = _tile(sample, start, pixels, channel, channels, BLOCK_PIXELS)
     y = tl.load(y_ptr + offset, mask=inside, other=0.0).to(tl.float32)
     gradient = tl.load(gradient_ptr + offset, mask=inside, other=0.0).to(tl.float32)
-    gradient *= _of_sample(values_ptr, sample, pitch, factors, channel, channels)
-    gradient += _of_sample(gradients_ptr, sample, pitch, 0, channel, channels) * (1.0 / pixels)
+    gradient *= of_sample(values_ptr, sample, pitch, factors, channel, channels)
+    gradient += of_sample(gradients_ptr, sample, pitch, 0, channel, channels) * (1.0 / pixels)
     norm = load_norm(statistics_ptr, channel, channels)
     gradient = through_activation(gradient, normalize(y, norm), ACT)
     at_y = through_norm(gradient, y, norm, load_terms(terms_ptr, channel, channels))

@@ -1,0 +1,1 @@
+"""The kernels of a layer with a prologue."""
