@@ -193,8 +193,10 @@ def efficient(channels, filters, expansion):
     [(32, 16, 1, 112), (24, 24, 6, 56), (40, 40, 6, 28), (112, 112, 6, 14)],
 )
 def test_full_size_and_the_same_bits_ten_times(block, channels, filters, expansion, side):
-    batch = 40 if side == 112 else 128  # over more pixels, stock's own bias gradient is too far off to compare with
-    model, x = block(channels, filters, expansion), feature_map(batch, channels, side, side, dtype=HALF)
+    model, x = block(channels, filters, expansion), feature_map(128, channels, side, side, dtype=HALF)
+    if expansion == 1:  # a last norm would all but cancel the first one's bias gradient, and stock's error be most of it
+        last = [name for name, module in model.named_modules() if isinstance(module, nn.BatchNorm2d)][-1]
+        model.set_submodule(last, nn.Identity())
     calls = check(model, x, backend=None)
     assert (("triton", "fold_moments") in ran(calls, "batch_norm")) == (expansion > 1)
     run = repeatable_step(model, [x], HALF)
