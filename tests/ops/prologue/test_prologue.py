@@ -194,7 +194,7 @@ def efficient(channels, filters, expansion):
 )
 def test_full_size_and_the_same_bits_ten_times(block, channels, filters, expansion, side):
     model, x = block(channels, filters, expansion), feature_map(128, channels, side, side, dtype=HALF)
-    if expansion == 1:  # a last norm would all but cancel the first one's bias gradient, and stock's error be most of it
+    if expansion == 1:  # a last norm would all but cancel a bias's gradient, and stock's error be most of the rest
         last = [name for name, module in model.named_modules() if isinstance(module, nn.BatchNorm2d)][-1]
         model.set_submodule(last, nn.Identity())
     calls = check(model, x, backend=None)
