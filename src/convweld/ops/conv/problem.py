@@ -89,6 +89,32 @@ class ConvProblem:
         return self.groups == self.input[1] > 1
 
 
+class AroundConv:
+    """A problem that is a convolution and more. The registry and the rules read these facts off the convolution."""
+
+    conv: ConvProblem
+
+    @property
+    def device(self) -> Device:
+        return self.conv.device
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.conv.dtype
+
+    @property
+    def layout(self) -> str:
+        return self.conv.layout
+
+    @property
+    def channels(self) -> int:
+        return self.conv.input[1]
+
+    @property
+    def filters(self) -> int:
+        return self.conv.weight[0]
+
+
 def in_a_plane(problem: Any) -> ConvProblem:
     """In channels-last, a line is a plane of one row, and to a 1×1×1 filter a volume is a tall plane."""
     samples, sides = problem.input[:2], problem.input[2:]

@@ -5,17 +5,16 @@ from dataclasses import dataclass
 import torch
 
 from convweld.ops.common.sizes import ceil_div
-from convweld.ops.conv.problem import ConvProblem
+from convweld.ops.conv.problem import AroundConv, ConvProblem
 from convweld.ops.elementwise.activations import MASKED
 from convweld.ops.norm.problem import NormProblem
-from convweld.runtime.device import Device
 from convweld.runtime.memory import Form, table_form
 
 BLOCK = 32  # filters, and channels, in a tile of the small products
 
 
 @dataclass(frozen=True)
-class GramProblem:
+class GramProblem(AroundConv):
     conv: ConvProblem
     norm: NormProblem
 
@@ -33,23 +32,3 @@ class GramProblem:
     def is_smooth(self) -> bool:
         """Whether backward needs the activation's input, and not only a mask."""
         return self.norm.tail.after.name not in (*MASKED, "none")
-
-    @property
-    def device(self) -> Device:
-        return self.conv.device
-
-    @property
-    def dtype(self) -> torch.dtype:
-        return self.conv.dtype
-
-    @property
-    def layout(self) -> str:
-        return self.conv.layout
-
-    @property
-    def channels(self) -> int:
-        return self.conv.input[1]
-
-    @property
-    def filters(self) -> int:
-        return self.conv.weight[0]
