@@ -4,9 +4,9 @@ import pytest
 import torch
 from torch import nn
 
-from convweld.graph.prepared import Prepared
 from convweld.runtime import plans
 from tests.support.checks import assert_repeats
+from tests.support.regions import cached_schedules
 from tests.support.training import assert_step_conforms, feature_map, randomized, repeatable_step
 
 
@@ -37,8 +37,7 @@ FIRST = {
 
 
 def late_adds():
-    schedules = (plan.schedule for plan in plans.cache.plans() if isinstance(plan, Prepared))
-    return sum("more" in task.reads for schedule in schedules for task in schedule.backward)
+    return sum("more" in task.reads for schedule in cached_schedules() for task in schedule.backward)
 
 
 @pytest.mark.parametrize("first", FIRST)

@@ -8,16 +8,16 @@ from torch import nn
 from torchvision.models.resnet import BasicBlock, Bottleneck
 
 import convweld as cw
-from convweld.graph.prepared import Prepared
 from convweld.runtime import plans
 from tests.support.checks import backends
+from tests.support.regions import cached_schedules
 from tests.support.training import assert_step_conforms, feature_map, randomized
 
 
 @pytest.fixture
 def schedules():
     plans.cache.clear()
-    return lambda: [plan.schedule for plan in plans.cache.plans() if isinstance(plan, Prepared)]
+    return cached_schedules
 
 
 def unit(*after):

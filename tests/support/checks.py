@@ -1,10 +1,13 @@
 """What conformance tests share. The oracle is stock PyTorch in float64."""
 
+import pytest
 import torch
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 HAS_TORCHSCRIPT = hasattr(torch.jit, "trace")  # gone by torch 2.16
 FLOATS = [torch.float32, torch.float16, torch.bfloat16]
+
+on_hopper = pytest.mark.skipif(DEVICE == "cuda" and torch.cuda.get_device_capability() != (9, 0), reason="needs Hopper")
 
 
 def errors(found, exact):

@@ -1,12 +1,18 @@
-"""A single primitive on our kernels, with no model around it."""
+"""Regions by themselves: a single primitive on our kernels, and the schedules that were planned."""
 
 import torch
 
 import convweld as cw
 from convweld.graph.nodes import Graph, Node
+from convweld.graph.prepared import Prepared
 from convweld.graph.region import Region
+from convweld.runtime import plans
 from tests.support.checks import backends
 from tests.support.training import noise
+
+
+def cached_schedules():
+    return [plan.schedule for plan in plans.cache.plans() if isinstance(plan, Prepared)]
 
 
 def both_ways(function, x):

@@ -9,13 +9,12 @@ from convweld.ops.conv import tuning
 from convweld.ops.conv.passes import STAGES
 from convweld.runtime import tuned, tuner
 from tests.ops.conv.support import assert_moments_of, check, problem_of, stock
-from tests.support.checks import DEVICE, assert_conforms, ran
+from tests.support.checks import DEVICE, assert_conforms, on_hopper, ran
 from tests.support.passes import plan_passes
 from tests.support.targets import DEVICES, assert_compiles
 from tests.support.training import assert_step_conforms, feature_map, randomized
 
 HALF = torch.bfloat16
-on_hopper = pytest.mark.skipif(DEVICE == "cuda" and torch.cuda.get_device_capability() != (9, 0), reason="needs Hopper")
 
 
 def grouped(shape, group, stride=1, padding=None, dtype=HALF, **options):

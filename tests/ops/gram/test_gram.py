@@ -10,7 +10,7 @@ from torchvision.models.resnet import Bottleneck
 
 import convweld as cw
 from convweld.runtime.precompile import planning_for
-from tests.support.checks import DEVICE, assert_conforms, ran
+from tests.support.checks import assert_conforms, on_hopper, ran
 from tests.support.targets import DEVICES
 from tests.support.training import assert_step_conforms, feature_map, noise, randomized, step
 
@@ -37,7 +37,7 @@ def test_units(always_gram, variant, act, training, dtype):
     assert ("triton", "fold_moments" if training else "pointwise_normalized") in ran(calls, "batch_norm")
 
 
-@pytest.mark.skipif(DEVICE == "cuda" and torch.cuda.get_device_capability() != (9, 0), reason="the kernel is Hopper's")
+@on_hopper
 @pytest.mark.parametrize("dtype", [HALVES[0], pytest.param(HALVES[1], marks=pytest.mark.slow)])
 @pytest.mark.parametrize(
     ("act", "channels", "filters", "training"),

@@ -10,13 +10,12 @@ from torchvision.models.mobilenetv2 import InvertedResidual
 from torchvision.ops import SqueezeExcitation
 
 import convweld as cw
-from convweld.graph.prepared import Prepared
 from convweld.ops.prologue import configs
 from convweld.ops.prologue.passes import OP
-from convweld.runtime import plans
 from convweld.runtime.precompile import planning_for
 from tests.support import blocks
-from tests.support.checks import DEVICE, assert_repeats, ran
+from tests.support.checks import DEVICE, assert_repeats, on_hopper, ran
+from tests.support.regions import cached_schedules
 from tests.support.targets import DEVICES, assert_compiles
 from tests.support.training import assert_step_conforms, feature_map, noise, randomized, repeatable_step, step
 
@@ -24,9 +23,7 @@ HALF = torch.bfloat16
 KERNELS = {("triton", f"prologue_{stage}") for stage in ("forward", "weight_gradient", "data_gradient")}
 LAST = {("triton", "prologue_data_gradient")}
 
-pytestmark = pytest.mark.skipif(
-    DEVICE == "cuda" and torch.cuda.get_device_capability() != (9, 0), reason="the kernels are Hopper's"
-)
+pytestmark = on_hopper
 
 
 def layer(channels=24, filters=8, act=nn.SiLU, gated=False, after=nn.BatchNorm2d):
@@ -137,7 +134,7 @@ def test_sizes_that_vary_under_torch_compile(always_prologue):
     compiled, x = torch.compile(fused, backend="aot_eager", dynamic=True), feature_map(2, 24, 23, 25, dtype=HALF)
     with cw.backend("triton"):
         found = step(fused, [x], HALF, forward=compiled)
-        schedules = [plan.schedule for plan in plans.cache.plans() if isinstance(plan, Prepared)]
+        schedules = cached_schedules()
         expected = step(cw.fuse(model), [x], HALF)
     assert any(task.op == OP for schedule in schedules for task in schedule.backward)
     torch.testing.assert_close(found["2.weight"], expected["2.weight"], rtol=2e-2, atol=2e-2)
