@@ -69,6 +69,12 @@ def always_prologue(monkeypatch, no_cached_plans):
     monkeypatch.setattr("convweld.ops.prologue.configs.pays", lambda problem: True)
 
 
+@pytest.fixture
+def unbundled(monkeypatch, no_cached_plans):
+    """Each value that is kept for backward is a tensor of its own, as a large one is."""
+    monkeypatch.setattr("convweld.runtime.bundles._MOST_BYTES", 0)
+
+
 @pytest.fixture(autouse=True)
 def repeatable(monkeypatch):
     """Seed each test, keep float32 exact, and fill fresh buffers with NaN so that an unwritten element shows."""

@@ -256,7 +256,7 @@ def test_diffusers_blocks_are_one_graph_with_no_copy_for_their_shortcut():
     assert "1 graph." in report and ".contiguous" not in report
 
 
-def test_backward_makes_the_first_activation_and_an_upsampled_map_again():
+def test_backward_makes_the_first_activation_and_an_upsampled_map_again(unbundled):
     layers = (
         nn.Conv3d(1, 8, 3, padding=1, bias=False),
         nn.InstanceNorm3d(8, affine=True),

@@ -18,6 +18,7 @@ from convweld.runtime import plans
 from convweld.runtime.execute import RUNS_BEFORE_REPLAY
 from convweld.runtime.launcher import Launch
 from convweld.runtime.precompile import planning_for
+from convweld.runtime.torch_compat import tree_leaves
 from tests.support.checks import DEVICE, backends
 from tests.support.targets import DEVICES
 from tests.support.training import feature_map, randomized, step
@@ -121,7 +122,10 @@ def variant(launch, leading):
     fixed = [item for item in launch.arguments.items() if kinds.get(item[0]) not in (tl.int32, tl.int64)]
     return (
         launch.kernel,
-        *(given if isinstance(given, torch.dtype) else getattr(given, "dtype", type(given)) for given in leading),
+        *(
+            given if isinstance(given, torch.dtype) else getattr(given, "dtype", type(given))
+            for given in tree_leaves(leading)
+        ),
         *fixed,
     )
 

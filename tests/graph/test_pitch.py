@@ -52,7 +52,7 @@ def check_in_a_slice(task, backend, reads, written):
 
 
 @pytest.fixture
-def checked(monkeypatch, always_gram):
+def checked(monkeypatch, always_gram, unbundled):
     """Programs run task by task, and check each. Gives the names of the kernels that wrote into a slice."""
     kernels, build = set(), Program.__init__
 

@@ -7,6 +7,7 @@ from convweld.graph import cuts, planner, rewrites
 from convweld.graph.nodes import Add, Graph, Node
 from convweld.graph.prepared import prepare
 from convweld.graph.problem import Facts, GraphProblem, Modes
+from convweld.graph.rewrites import casts
 from convweld.ops.conv.problem import Window
 from convweld.ops.elementwise.activations import Activation
 from convweld.ops.norm.problem import NormSettings
@@ -87,13 +88,15 @@ def test_frozen_parts_get_no_tasks():
     assert [task.op for task in inference.forward if task.stage == "forward"] == ["conv", "conv"]
 
 
-def test_weights_are_narrowed_in_one_task_if_backward_keeps_them():
+def test_weights_are_narrowed_together_unless_that_would_hold_much_memory(monkeypatch):
     graph = Graph((*block("a", "x"), *block("b", "a")))
     first, *rest = planner.plan(problem(graph, 2, autocast=HALF)).schedule.forward
     assert first.stage == "copies" and "copy" not in stages(rest)
     assert set(first.reads.values()) == {value for value in graph.inputs if value.endswith("filters")}
-    inference = planner.plan(problem(graph, 2, lambda value: False, HALF)).schedule
-    assert stages(inference.forward).count("copy") == 4
+    monkeypatch.setattr(casts, "_MOST_EARLY_BYTES", 256 * 64 * HALF.itemsize)
+    training, inference = (planner.plan(problem(graph, 2, lambda _, t=trains: t, HALF)) for trains in (True, False))
+    assert [len(task.reads) for task in training.schedule.forward if task.stage == "copies"] == [4]
+    assert [len(task.reads) for task in inference.schedule.forward if task.stage == "copies"] == [2, 2]
 
 
 def test_a_second_reader_adds_its_gradient_inside_its_kernel():
@@ -130,6 +133,15 @@ def test_each_buffer_lives_from_its_first_use_to_its_last(batch):
             assert {*allocates, *frees} <= used <= alive
             alive -= set(frees)
         assert alive == set(program.outputs)
+
+
+def test_small_values_are_kept_in_one_tensor_of_each_dtype():
+    prepared = prepare(problem(Graph((*block("a", "x"), *block("b", "a"))), 32, autocast=HALF))
+    forms, kept = prepared.forward.forms, set(prepared.schedule.kept)
+    bundles, bundled = set(prepared.kept) - kept, kept - set(prepared.kept)
+    assert {"a.narrow.y.w", "b.wide.y.w"} < bundled and "a.narrow.y" not in bundled
+    assert len(bundles) == len({forms[value].dtype for value in bundled}) < len(bundled) / 3
+    assert sum(forms[name].nbytes for name in bundles) >= sum(forms[value].nbytes for value in bundled)
 
 
 def test_cuts_fall_between_blocks_about_a_bucket_of_gradients_apart():

@@ -6,6 +6,7 @@ import ctypes
 import pytest
 import torch
 from torch import nn
+from torch.utils._pytree import tree_flatten, tree_unflatten
 from torchvision.models.efficientnet import MBConv, MBConvConfig
 from torchvision.models.mobilenetv2 import InvertedResidual
 from torchvision.models.resnet import Bottleneck
@@ -25,17 +26,18 @@ def addresses_in_the_interpreter(monkeypatch):
     """The compiled launcher takes addresses. The interpreter wants tensors, so they become tensors again."""
 
     def first_call(launch, *leading):
+        leaves, structure = tree_flatten(leading)
         spans = [
             (value.dtype, value.untyped_storage().nbytes() - value.storage_offset() * value.itemsize)
             if isinstance(value, torch.Tensor) else None
-            for value in leading
+            for value in leaves
         ]  # fmt: skip
 
         def function(x, y, z, stream, values):
-            launch._dispatch(tuple(
+            launch._dispatch(tree_unflatten([
                 torch.frombuffer((ctypes.c_char * span[1]).from_address(value), dtype=span[0]) if span else value
-                for value, span in zip(values, spans, strict=True)
-            ))  # fmt: skip
+                for value, span in zip(structure.flatten_up_to(values), spans, strict=True)
+            ], structure))  # fmt: skip
 
         launch._dispatch(leading)
         launch.direct = Direct(function, (), (), packed=True)

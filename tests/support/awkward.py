@@ -133,6 +133,8 @@ def workload(device):
                     conv, nn.GroupNorm(1, conv.out_channels) if len(shape) > 4 else nn.BatchNorm2d(conv.out_channels)
                 )
                 both_ways(cw.fuse(model.to(device, HALF))(made(shape, HALF)))
+        frozen = nn.Sequential(nn.BatchNorm2d(33), nn.Conv2d(33, 131, 1, bias=False), nn.BatchNorm2d(131)).eval()
+        both_ways(cw.fuse(frozen.to(device))(made((3, 33, 13, 11), FLOAT)))
         for model in other_norms():
             both_ways(cw.fuse(model.to(device, HALF))(made((3, 30, 25, 23), HALF)))
         # Large enough for the norm's passes to read and write the default layout themselves.

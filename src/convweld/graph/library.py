@@ -46,7 +46,7 @@ def _schedule(digest: str, sizes: Sequence[Any]) -> Schedule:
 
 
 def _prepare(digest: str, sizes: tuple[int, ...]) -> Prepared:
-    found = prepare(_sized(digest, sizes))
+    found = prepare(_sized(digest, sizes), bundled=False)  # what is kept must match the fake results
     assert isinstance(found, Prepared)
     start_compiling(found)
     return found

@@ -9,6 +9,7 @@ from convweld.graph import planner
 from convweld.graph.nodes import Graph
 from convweld.graph.problem import GraphProblem
 from convweld.graph.rewrites import boundary
+from convweld.runtime import bundles
 from convweld.runtime.execute import Program
 from convweld.runtime.memory import Form, has_strides
 from convweld.runtime.schedule import Schedule
@@ -38,11 +39,11 @@ class Prepared:
     Forward fills in those at `copied` itself, from further inputs that come after the scalars.
     """
 
-    def __init__(self, problem: GraphProblem, scheduled: planner.Scheduled) -> None:
+    def __init__(self, problem: GraphProblem, scheduled: planner.Scheduled, bundled: bool) -> None:
+        """If `bundled`, the small values among those kept come and go in bundles."""
         self.problem, self.schedule, self.declined = problem, scheduled.schedule, scheduled.declined
         schedule, backend = self.schedule, problem.modes.requested_backend
         inputs, forms = schedule.inputs, schedule.forms
-        self.kept = schedule.kept
         self.reread = tuple(index for index, value in enumerate(inputs) if value in schedule.saved)
         unsaved = set(problem.graph.batched) - problem.maps_that_stock_saves
         self.exposed = tuple(index for index in self.reread if inputs[index] in unsaved)
@@ -60,7 +61,11 @@ class Prepared:
         )
         self.conformed = tuple((index, forms[value]) for index, value in enumerate(inputs) if value in aligned)
         given = (*inputs, *schedule.scalars, *schedule.sources.values())
-        self.forward = Program(schedule.forward, "forward", given, (schedule.output, *self.kept), forms, backend)
+        self.forward = Program(schedule.forward, "forward", given, (schedule.output, *schedule.kept), forms, backend)
+        own = self.forward.allocated - {schedule.output} if bundled else set()
+        self._bundles = bundles.gather({value: self.forward.forms[value] for value in schedule.kept if value in own})
+        self.forward.bundle(self._bundles)
+        self.kept = self._bundles.in_place_of(schedule.kept)
         self.is_checked = False  # see `built.py`
         self.instead: Prepared | planner.Refusal | None = None
         variants = (schedule, boundary.for_a_gradient_in_default_layout(schedule)) if schedule.incoming else ()
@@ -69,10 +74,11 @@ class Prepared:
 
     def _backward(self, schedule: Schedule) -> Backward:
         assert schedule.incoming
-        given = (schedule.incoming, *self.kept, *(schedule.inputs[index] for index in self.reread))
+        given = (schedule.incoming, *self.schedule.kept, *(schedule.inputs[index] for index in self.reread))
         gradients, backend = [*schedule.gradients.values()], self.problem.modes.requested_backend
         program = Program(schedule.backward, "backward", given, gradients, schedule.forms, backend)
-        return Backward(program, tuple(schedule.forms[value] for value in given))
+        program.bundle(self._bundles)
+        return Backward(program, tuple(program.forms[value] for value in program.inputs))
 
     def backward_for(self, gradient: Tensor) -> Backward:
         for backward in self.backwards[1:]:
@@ -85,6 +91,6 @@ class Prepared:
             yield from program.launches()
 
 
-def prepare(problem: GraphProblem) -> Prepared | planner.Refusal:
+def prepare(problem: GraphProblem, *, bundled: bool = True) -> Prepared | planner.Refusal:
     found = planner.plan(problem)
-    return found if isinstance(found, planner.Refusal) else Prepared(problem, found)
+    return found if isinstance(found, planner.Refusal) else Prepared(problem, found, bundled)

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 
 from convweld.runtime import plans, replay
+from convweld.runtime.bundles import Bundles
 from convweld.runtime.context import Call
 from convweld.runtime.memory import Form, allocate
 from convweld.runtime.registry import Stage, registry
@@ -91,6 +92,19 @@ class Program:
         self.instructions = _with_lifetimes(steps, inputs, outputs)
         self._flat: Any = None
         self._runs = 0
+
+    @property
+    def allocated(self) -> set[str]:
+        """Its own buffers, as opposed to its inputs and to what PyTorch's calls return."""
+        return {name for instruction in self.instructions for name in instruction.allocates}
+
+    def bundle(self, bundles: Bundles) -> None:
+        """Before its first run: it takes or gives the bundles in their members' places."""
+        self.inputs, self.outputs = bundles.in_place_of(self.inputs), bundles.in_place_of(self.outputs)
+        self.forms |= bundles.forms
+        taken_out = [Step(member, (member.bundle,), name) for name, member in bundles.members.items()]
+        steps = [*taken_out, *(instruction.step for instruction in self.instructions)]
+        self.instructions = _with_lifetimes(steps, self.inputs, self.outputs)
 
     def launches(self) -> Iterator[tuple[Any, tuple[Any, ...]]]:
         """Each launch with its leading arguments. Dtypes stand for the tensors."""

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 import triton
 import triton.language as tl
+from triton.runtime.jit import MockTensor
 
 from convweld.runtime import compiler, settings
 from convweld.runtime.device import Device, triton_release
@@ -23,9 +24,12 @@ Unaligned: TypeAlias = tl.pointer_type
 
 
 def kernel(function: Callable[..., None]) -> Any:
-    """`triton.jit`, but arguments annotated with a type of number, or as `Unaligned`, never cause a new compilation."""
-    kinds = function.__annotations__
-    sizes = [name for name, kind in kinds.items() if kind is tl.int32 or kind is tl.int64 or kind is tl.float32]
+    """`triton.jit`, but arguments annotated with a type of number, or as `Unaligned`, never cause a new compilation.
+
+    Triton does not heed that inside a tuple. The numbers in one must all be multiples of 16 to compile alike.
+    """
+    kinds, unspecialized = function.__annotations__, (tl.int32, tl.int64, tl.float32, tl.tuple)
+    sizes = [name for name, kind in kinds.items() if any(kind is each for each in unspecialized)]
     pointers = [name for name, kind in kinds.items() if kind is Unaligned]
     return triton.jit(function, do_not_specialize=sizes, do_not_specialize_on_alignment=pointers)
 
@@ -63,6 +67,8 @@ def shortest_way(compiled: Any, trailing: tuple[Any, ...]) -> Direct | None:
 
 
 def _kind(argument: Any) -> Any:
+    if type(argument) is tuple:
+        return tuple(map(_kind, argument))
     return argument if isinstance(argument, torch.dtype) else getattr(argument, "dtype", type(argument))
 
 
@@ -88,13 +94,17 @@ class Launch:
             self._dispatch(leading)
         elif current_device() != self._index:
             with torch.cuda.device(self._index):
-                self(*leading)
+                Launch.__call__(self, *leading)
         else:
             (x, y, z), (function, before, after, packed, _) = self.grid, self.direct
             if packed:
                 function(x, y, z, current_stream(self._index), *before, leading + after)
             else:
                 function(x, y, z, current_stream(self._index), *before, *leading, *after)
+
+    def arranged(self, leading: tuple[Any, ...]) -> tuple[Any, ...]:
+        """A call's arguments as the kernel takes them."""
+        return leading
 
     def _dispatch(self, leading: tuple[Any, ...]) -> None:
         if listing := current_listing():
@@ -127,7 +137,8 @@ class Launch:
     def _compile(self, leading: tuple[Any, ...]) -> None:
         with torch.cuda.device(self._index):
             # Loading the kernel checks that it fits, and builds its C launcher, which takes Triton 3.6 as long again.
-            self.kernel.warmup(*leading, grid=self.grid, **self.arguments).run  # noqa: B018
+            stand_ins = self.arranged(tuple(map(MockTensor.wrap_dtype, leading)))
+            self.kernel.warmup(*stand_ins, grid=self.grid, **self.arguments).run  # noqa: B018
 
     def _is_unbuilt(self) -> bool:
         return self._index >= 0 and self.direct is None and not (current_listing() or settings.interpreting())
@@ -135,9 +146,25 @@ class Launch:
     def compile_ahead(self, leading: tuple[Any, ...]) -> None:
         """Start compiling on another thread for a call like this one, with dtypes in place of its tensors."""
         if self._is_unbuilt() and not torch.cuda.is_current_stream_capturing():
-            compiler.start(self._variant(leading), partial(self._compile, leading))
+            compiler.start(self._variant(self.arranged(leading)), partial(self._compile, leading))
 
     def build(self, leading: tuple[Any, ...]) -> None:
         """The same, to its end. Raises BuildError if such a call could not be made."""
         if self._is_unbuilt():
-            compiler.finish(self._variant(leading), partial(self._compile, leading))
+            compiler.finish(self._variant(self.arranged(leading)), partial(self._compile, leading))
+
+
+class TupleLaunch(Launch):
+    """A call's arguments reach the kernel in tuples of one length."""
+
+    __slots__ = ("_length",)
+
+    def __init__(self, kernel: Any, device: Device, grid: tuple[int, ...], length: int, **arguments: Any) -> None:
+        super().__init__(kernel, device, grid, **arguments)
+        self._length = length
+
+    def arranged(self, leading: tuple[Any, ...]) -> tuple[Any, ...]:
+        return tuple(leading[first : first + self._length] for first in range(0, len(leading), self._length))
+
+    def __call__(self, *leading: Any) -> None:
+        super().__call__(*self.arranged(leading))

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from convweld.runtime import memory, torch_compat
+from convweld.runtime.bundles import Member
 from convweld.runtime.memory import Form, Lifetime
 
 if TYPE_CHECKING:
@@ -20,15 +21,23 @@ if TYPE_CHECKING:
 _SHARED_BYTES = 2 * 1024 * 1024  # the largest buffer that shares an allocation
 
 
+def _seen_by_torch(instructions: Sequence[Instruction]) -> set[Any]:
+    return {operand for each in instructions if not each.step.is_launch for operand in each.step.operands}
+
+
 def _shareable(instructions: Sequence[Instruction], forms: Mapping[str, Form]) -> dict[str, Lifetime]:
     first = {name: index for index, each in enumerate(instructions) for name in each.allocates}
     last = {name: index for index, each in enumerate(instructions) for name in each.frees}
-    seen_by_torch = {operand for each in instructions if not each.step.is_launch for operand in each.step.operands}
+    seen_by_torch = _seen_by_torch(instructions)
     return {
         name: Lifetime(index, last[name], forms[name].nbytes)
         for name, index in first.items()
         if name in last and name not in seen_by_torch and forms[name].nbytes <= _SHARED_BYTES
     }
+
+
+def _literal(operand: str | tuple[str, ...]) -> str:
+    return operand if isinstance(operand, str) else f"({', '.join(operand)},)"
 
 
 class _Source:
@@ -90,6 +99,8 @@ def write(
     offsets, size = memory.pack(_shareable(instructions, forms))
     if size:
         lines += [f"shared = {allocate}(({size},), (1,), {constant(torch.uint8)})", "shared_at = shared.data_ptr()"]
+    # These get no `del`: an address is all there is of a member, and so its bundle has to outlive it.
+    undeleted, seen_by_torch = set(offsets), _seen_by_torch(instructions)
     for step, allocates, frees in instructions:
         for name in allocates:
             if name in offsets:
@@ -98,13 +109,19 @@ def write(
                 lines.append(f"{value(name)} = {allocate}(*{constant(tuple(forms[name]))})")
         if step.is_launch:
             direct, grid = step.run.direct, ", ".join(map(str, step.run.grid))
-            operands = ", ".join([*map(source.address, step.operands), f"*{constant(direct.after)}"])
+            leading = step.run.arranged(tuple(map(source.address, step.operands)))
+            operands = ", ".join([*map(_literal, leading), f"*{constant(direct.after)}"])
             operands = f"({operands})" if direct.packed else operands
             lines.append(f"{constant(direct.function)}({grid}, stream, *{constant(direct.before)}, {operands})")
+        elif isinstance(member := step.run, Member) and step.result and step.result not in seen_by_torch:
+            source.locate(
+                step.result, f"{source.address(member.bundle)} + {member.offset * member.form.dtype.itemsize}"
+            )
+            undeleted |= {step.result, member.bundle}
         else:
             target = f"{value(step.result)} = " if step.result else ""
             lines.append(f"{target}{constant(step.run)}({', '.join(map(value, step.operands))})")
-        lines += [f"del {value(name)}" for name in frees if name in forms and name not in offsets]
+        lines += [f"del {value(name)}" for name in frees if name in forms and name not in undeleted]
     lines.append(f"return [{', '.join(map(value, outputs))}]")
     exec(compile("\n    ".join(["def replay(given):", *lines]), "<convweld replay>", "exec"), source.constants)
     return source.constants["replay"]

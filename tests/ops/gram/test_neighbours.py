@@ -120,7 +120,7 @@ def test_depthwise_reads_the_mask_off_its_input(stride, side):
 
 
 @pytest.mark.parametrize("frozen", ["", "conv1 bn1", "conv2"])
-def test_a_bottlenecks_first_activation_is_made_again(frozen):
+def test_a_bottlenecks_first_activation_is_made_again(frozen, unbundled):
     model, x = randomized(bottleneck(32, 8)), feature_map(3, 32, 6, 6, dtype=HALF)
     for name in frozen.split():
         model.get_submodule(name).requires_grad_(False)

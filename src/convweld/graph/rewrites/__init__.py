@@ -16,6 +16,7 @@ from convweld.graph.rewrites import (
     depthwise_gradients,
     epilogue,
     fixed,
+    frozen_tables,
     gram,
     in_place,
     late_add,
@@ -85,7 +86,7 @@ def specialize(graph: Graph, known: Known) -> tuple[Graph, dict[str, str]]:
 
 def rewrite_forward(tasks: Forward) -> Sequence[Task]:
     found = casts.together(prologue.forward(tasks.tasks, tasks), tasks.known, tasks.forms, tasks.saved)
-    return in_place.overwrite(found, tasks)
+    return in_place.overwrite(frozen_tables.together(found, tasks.known, tasks.forms), tasks)
 
 
 def rewrite_backward(built: Backward) -> Sequence[Task]:

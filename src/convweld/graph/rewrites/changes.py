@@ -1,6 +1,9 @@
-"""What a rewrite of a graph returns."""
+"""What a rewrite of a graph returns, and steps that several rewrites share."""
+
+from collections.abc import Callable, Hashable, Sequence
 
 from convweld.graph.nodes import Graph, Node
+from convweld.runtime.schedule import Task
 
 # By a node's output: the nodes that take its place, which may be none; or why the rewrite declined it.
 Changes = dict[str, tuple[Node, ...] | str]
@@ -42,3 +45,18 @@ def norms_between(graph: Graph, first: str, last: str) -> list[str]:
     """The statistics that are taken after one value is made and before another."""
     between = graph.nodes[graph.positions[first] + 1 : graph.positions[last]]
     return [node.output for node in between if node.op == "statistics"]
+
+
+def grouped(
+    tasks: Sequence[Task], kind: Callable[[Task], Hashable], has_room: Callable[[Sequence[Task], Task], bool]
+) -> list[list[Task]]:
+    """Each task that has a kind moves up to the latest group of that kind, if there is room. Any other stays alone."""
+    groups: list[list[Task]] = []
+    latest: dict[Hashable, list[Task]] = {}
+    for task in tasks:
+        if (found := kind(task)) and found in latest and has_room(latest[found], task):
+            latest[found].append(task)
+        else:
+            groups.append([task])
+            latest[found] = groups[-1]
+    return groups

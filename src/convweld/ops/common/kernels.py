@@ -5,9 +5,11 @@ from typing import Any
 import triton
 import triton.language as tl
 
+from convweld.ops.common import slots
 from convweld.runtime import settings
 
 INTERPRETED = tl.constexpr(settings.interpreting())
+SIZE_FACTOR = tl.constexpr(slots.SIZE_FACTOR)
 
 
 @triton.jit
@@ -181,6 +183,19 @@ def load_or(vector_ptr: tl.tensor, channel: tl.tensor, inside: tl.tensor, DEFAUL
         return tl.full(channel.shape, DEFAULT, tl.float32)
     else:
         return tl.load(vector_ptr + channel, mask=inside, other=DEFAULT).to(tl.float32)
+
+
+@triton.jit
+def of_slot(values: tl.tuple, slot: tl.tensor) -> tl.tensor:
+    own = values[0]
+    for later in tl.static_range(1, len(values)):
+        own = tl.where(slot == later, values[later], own)
+    return own
+
+
+@triton.jit
+def size_of_slot(sizes: tl.tuple, slot: tl.tensor) -> tl.tensor:
+    return of_slot(sizes, slot) // SIZE_FACTOR
 
 
 @triton.jit

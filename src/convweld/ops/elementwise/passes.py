@@ -9,7 +9,6 @@ from convweld.runtime.device import Device
 from convweld.runtime.memory import Form
 from convweld.runtime.registry import Kernel, registry
 from convweld.runtime.steps import Plan, Step, same
-from convweld.runtime.torch_compat import copy_many
 
 OP = "elementwise"
 
@@ -22,22 +21,6 @@ class CopyProblem:
     @property
     def dtype(self) -> torch.dtype:
         return self.target.dtype
-
-    @property
-    def layout(self) -> str:
-        return "any"
-
-
-@dataclass(frozen=True)
-class CopiesProblem:
-    """Each source has its target's strides. All sources have one dtype, and so have all targets."""
-
-    device: Device
-    targets: tuple[Form, ...]
-
-    @property
-    def dtype(self) -> torch.dtype:
-        return self.targets[0].dtype
 
     @property
     def layout(self) -> str:
@@ -59,17 +42,6 @@ def copy_filters(problem: CopyProblem) -> Plan:
     return Plan("copy_filters", ("x",), ("out",), {"out": problem.target}, (Step(_copy_filters, ("out", "x")),))
 
 
-def _copy_pairs(*tensors: torch.Tensor) -> None:
-    count = len(tensors) // 2
-    copy_many(tensors[count:], tensors[:count])
-
-
-def copies(problem: CopiesProblem) -> Plan:
-    reads, writes = (tuple(f"{role}{index}" for index in range(len(problem.targets))) for role in ("x", "out"))
-    buffers = dict(zip(writes, problem.targets, strict=True))
-    return Plan("copies", reads, writes, buffers, (Step(_copy_pairs, reads + writes),))
-
-
 def _add_into(x: torch.Tensor, z: torch.Tensor, out: torch.Tensor) -> None:
     torch.add(x, z, out=out)
 
@@ -86,5 +58,4 @@ def reuse(problem: CopyProblem) -> Plan:
 registry.register(Kernel(OP, "reuse", "reference", "reuse", reuse))
 registry.register(Kernel(OP, "copy", "reference", "copy", copy))
 registry.register(Kernel(OP, "copy_filters", "reference", "copy_filters", copy_filters))
-registry.register(Kernel(OP, "copies", "reference", "copies", copies))
 registry.register(Kernel(OP, "add", "reference", "add", add))

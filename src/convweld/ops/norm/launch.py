@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
+from convweld.ops.common import slots
 from convweld.ops.common.rows import rows_of
 from convweld.ops.common.sizes import alignment, ceil_div
 from convweld.ops.elementwise.activations import Activation
@@ -16,9 +17,15 @@ from convweld.ops.norm.kernels.backward import (
     norm_input_gradient,
     norm_slope_gradient,
 )
-from convweld.ops.norm.kernels.forward import norm_apply, norm_finalize, norm_merge, norm_moments
-from convweld.ops.norm.problem import NormProblem
-from convweld.runtime.launcher import Launch
+from convweld.ops.norm.kernels.forward import (
+    norm_apply,
+    norm_finalize,
+    norm_frozen_statistics,
+    norm_merge,
+    norm_moments,
+)
+from convweld.ops.norm.problem import FROZEN_ROLES, STATISTICS, FrozenNorms, NormProblem
+from convweld.runtime.launcher import Launch, TupleLaunch
 from convweld.runtime.memory import Form, table_form
 from convweld.runtime.steps import Length, Plan, Step
 
@@ -113,6 +120,18 @@ def statistics(problem: NormProblem) -> Plan:
     finalize = over_parts(norm_finalize, problem, CUMULATIVE=problem.settings.cumulative, PITCH=pitch)
     steps.append(Step(finalize, (source, "statistics", *norm, Length(source))))
     return Plan("norm_finalize", ("moments", *norm), ("statistics",), buffers, tuple(steps))
+
+
+def frozen_statistics(problem: FrozenNorms) -> Plan:
+    count, block = len(problem.channels), 128
+    launch = TupleLaunch(
+        norm_frozen_statistics, problem.device, (ceil_div(max(problem.channels), block), count), slots.SLOTS,
+        channel_counts=slots.sizes(problem.channels), BLOCK_CHANNELS=block, num_warps=problem.device.warps(block),
+    )  # fmt: skip
+    reads, writes = [slots.roles(role, count) for role in FROZEN_ROLES], slots.roles("statistics", count)
+    buffers = {role: table_form(STATISTICS, channels) for role, channels in zip(writes, problem.channels, strict=True)}
+    step = Step(launch, sum(map(slots.filled, (writes, *reads)), ()))
+    return Plan("norm_frozen_statistics", sum(reads, ()), writes, buffers, (step,))
 
 
 def forward(problem: NormProblem) -> Plan:

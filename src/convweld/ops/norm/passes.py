@@ -47,5 +47,7 @@ for _stage in ("statistics", "terms"):
             priority=1,
         )
     )
+_ours = Deferred("convweld.ops.norm.launch:frozen_statistics")
+registry.register(Kernel(OP, "frozen_statistics", "triton", "norm_frozen_statistics", _ours))
 # The reference is the whole norm, and autograd differentiates it.
 registry.register(Kernel(OP, "forward", "reference", "torch_batch_norm", _reference))

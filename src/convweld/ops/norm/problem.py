@@ -15,6 +15,7 @@ from convweld.runtime.memory import Form, map_form, table_form
 STATISTICS = 5  # rows of the table that finalize writes: see kernels/statistics.py
 # [samples, channels] operands of a norm by sample: one is added before it, and the others scale and shift after it.
 BY_SAMPLE_ROLES = ("embedding", "gain", "shift")
+FROZEN_ROLES = ("weight", "bias", "running_mean", "running_var", "conv_bias", "eps")
 # In the place of a pitch, for a norm by sample's map that is NCHW or NCDHW. Its pixels then come in eights.
 DEFAULT_LAYOUT, PLANE_ALIGNMENT = -1, 8
 
@@ -69,6 +70,19 @@ class Tail(NamedTuple):
     @property
     def rereads_y(self) -> bool:
         return not (self.fixed and self.act.is_linear) or self.rereads_residual
+
+
+@dataclass(frozen=True)
+class FrozenNorms:
+    """Several norms whose statistics are known beforehand."""
+
+    device: Device
+    dtype: torch.dtype
+    channels: tuple[int, ...]
+
+    @property
+    def layout(self) -> str:
+        return "any"
 
 
 @dataclass(frozen=True)

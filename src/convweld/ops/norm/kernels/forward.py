@@ -9,8 +9,10 @@ from convweld.ops.common.kernels import (
     load_tile,
     merge_moments,
     narrow,
+    of_slot,
     pitch_of,
     program_tile,
+    size_of_slot,
     store_moments,
 )
 from convweld.ops.elementwise.kernels.activations import activate, is_flat
@@ -135,6 +137,25 @@ def merge_parts(
     return count, mean, tl.where(m2 < 0.0, 0.0, m2)
 
 
+@triton.jit
+def _store_statistics(
+    statistics_ptr: tl.tensor,
+    channel: tl.tensor,
+    channels: tl.tensor,
+    mean: tl.tensor,
+    variance: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+) -> None:
+    """The variance has eps added."""
+    inverse_deviation = tl.div_rn(tl.full(channel.shape, 1.0, tl.float32), tl.sqrt_rn(variance))
+    at, inside = statistics_ptr + channel, channel < channels
+    tl.store(at + MEAN * channels, mean, mask=inside)
+    tl.store(at + SCALE * channels, weight * inverse_deviation, mask=inside)
+    tl.store(at + SHIFT * channels, bias, mask=inside)
+    tl.store(at + INVERSE_DEVIATION * channels, inverse_deviation, mask=inside)
+
+
 @kernel
 def norm_finalize(
     moments_ptr: tl.tensor,
@@ -181,12 +202,41 @@ def norm_finalize(
             running_var = _advanced(running_var, m2 / (count - 1.0), momentum, running_var_ptr.dtype.element_ty)
             tl.store(running_mean_ptr + channel, running_mean, mask=inside)
             tl.store(running_var_ptr + channel, running_var, mask=inside)
-    inverse_deviation = tl.div_rn(tl.full(channel.shape, 1.0, tl.float32), tl.sqrt_rn(variance + eps))
-    at = statistics_ptr + channel
-    tl.store(at + MEAN * channels, mean, mask=inside)
-    tl.store(at + SCALE * channels, weight * inverse_deviation, mask=inside)
-    tl.store(at + SHIFT * channels, bias, mask=inside)
-    tl.store(at + INVERSE_DEVIATION * channels, inverse_deviation, mask=inside)
+    _store_statistics(statistics_ptr, channel, channels, mean, variance + eps, weight, bias)
+
+
+@triton.jit
+def _load_from_slot(
+    vector_ptrs: tl.tuple, slot: tl.tensor, channel: tl.tensor, channels: tl.tensor, DEFAULT: tl.constexpr
+) -> tl.tensor:
+    if vector_ptrs[0] is None:
+        return tl.full(channel.shape, DEFAULT, tl.float32)
+    else:
+        return load_or(of_slot(vector_ptrs, slot), channel, channel < channels, DEFAULT)
+
+
+@kernel
+def norm_frozen_statistics(
+    statistics_ptrs: tl.tuple,
+    weight_ptrs: tl.tuple,
+    bias_ptrs: tl.tuple,
+    running_mean_ptrs: tl.tuple,
+    running_var_ptrs: tl.tuple,
+    conv_bias_ptrs: tl.tuple,
+    epsilons: tl.tuple,
+    channel_counts: tl.tuple,
+    BLOCK_CHANNELS: tl.constexpr,
+) -> None:
+    # Finalize for several frozen norms, one for each place along the grid's second axis. A thread takes one channel,
+    # so a vector may lie at any address.
+    slot, channel = tl.program_id(1), tl.program_id(0) * BLOCK_CHANNELS + tl.arange(0, BLOCK_CHANNELS)
+    channels = size_of_slot(channel_counts, slot)
+    weight = _load_from_slot(weight_ptrs, slot, channel, channels, 1.0)
+    bias = _load_from_slot(bias_ptrs, slot, channel, channels, 0.0)
+    mean = _load_from_slot(running_mean_ptrs, slot, channel, channels, 0.0)
+    mean -= _load_from_slot(conv_bias_ptrs, slot, channel, channels, 0.0)
+    variance = _load_from_slot(running_var_ptrs, slot, channel, channels, 1.0) + of_slot(epsilons, slot)
+    _store_statistics(of_slot(statistics_ptrs, slot), channel, channels, mean, variance, weight, bias)
 
 
 @kernel
