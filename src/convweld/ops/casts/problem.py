@@ -10,7 +10,7 @@ from convweld.ops.layout.problem import Axis, Matrices, matrices
 from convweld.runtime.device import Device
 from convweld.runtime.memory import Form, has_strides
 
-_MOST_TAPS = 128  # which a program walks one by one
+_MOST_TAPS = 128  # which one program walks
 
 
 @dataclass(frozen=True)
