@@ -28,6 +28,11 @@ class Layout(NamedTuple):
 _TURNING = Tile(2048, 128, widest=32)
 
 
+def widest(channels: int) -> int:
+    """Tiles of 32 channels waste no lane on a map that they divide. On any other, neighbours would share sectors."""
+    return 32 if channels % 64 == 32 else 128
+
+
 def moments_tile(problem: NormProblem) -> Tile:
     if problem.turns:
         return _TURNING._replace(programs_per_processor=4, stages=3)
@@ -38,7 +43,7 @@ def moments_tile(problem: NormProblem) -> Tile:
 def elementwise_tile(problem: NormProblem) -> Tile:
     if problem.turns:
         return _TURNING._replace(elements=4096)
-    return Tile(2048, 128, widest=32 if problem.channels % 64 else 128)
+    return Tile(4096 if 32 < problem.channels < 64 else 2048, 128, widest=widest(problem.channels))
 
 
 def input_gradient_tile(problem: NormProblem) -> Tile:
@@ -55,12 +60,15 @@ def sums_tile(problem: NormProblem) -> Tile:
         return Tile(1024, 128, programs_per_processor=6, widest=32, stages=3)
     if tail.rereads_residual or tail.learns or tail.by_channel:
         return Tile(1024, 128, programs_per_processor=4)
+    # On a small map a program's last sums weigh most, and there are fewer of those in a narrow tile.
+    is_small = problem.rows * problem.channels <= _SMALL_MAP
     if tail.keeps_mask:
-        # On a small map a program's last sums weigh most, and there are fewer of those in a narrow tile.
-        is_small = problem.rows * problem.channels <= _SMALL_MAP
-        return Tile(2048, 256, programs_per_processor=4, widest=32 if is_small else 128)
+        return Tile(
+            2048, 256, programs_per_processor=4, widest=64 if problem.channels % 32 else 32 if is_small else 128
+        )
     if problem.channels % 64:
-        return Tile(1024, 128, programs_per_processor=6, widest=32 if problem.channels < 128 else 64, stages=3)
+        lanes = 128 if problem.channels % 32 and not is_small else 32 if problem.channels < 128 else 64
+        return Tile(1024, 128, programs_per_processor=6, widest=lanes, stages=3)
     return Tile(2048, 128, programs_per_processor=3, stages=3)
 
 

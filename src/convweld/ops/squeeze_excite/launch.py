@@ -43,7 +43,8 @@ def _layer(kernel: Any, problem: GateProblem, inputs: int, outputs: int, **own: 
     return Launch(
         kernel, problem.device, (rows * wide if kernel is network.gate_layer else (rows + wide) * deep,),
         samples=samples, inputs=inputs, outputs=outputs, pitch=problem.table.pitch, **own,
-        TF32=problem.tf32, BLOCK=block, BLOCK_DEPTH=128, num_warps=problem.device.warps(128), num_stages=3,
+        TF32=problem.tf32, BLOCK=block, BLOCK_DEPTH=configs.NETWORK_DEPTH, num_warps=problem.device.warps(128),
+        num_stages=3,
     )  # fmt: skip
 
 
@@ -62,7 +63,7 @@ def _merge(problem: GateProblem, segments: int) -> Launch:
 
 def _sums(problem: GateProblem, gradient: str | None) -> Plan:
     """The pass over the map, which leaves each sample's sums in parts."""
-    launch = _over_map(maps.gate_sums, problem, configs.sums_tile(problem))
+    launch = _over_map(maps.gate_sums, problem, configs.sums_tile(problem, bool(gradient)))
     form = table_form(problem.norm.shape[0], launch.arguments["segments"], 5 if gradient else 1, problem.norm.channels)
     reads, step = ("y", "statistics"), Step(launch, ("y", "statistics", gradient, "sample_sums"))
     return Plan(
