@@ -15,7 +15,7 @@ def pays(problem: GramProblem) -> bool:
     """It spares five passes over the output and adds C×C work and two passes over the input."""
     rows, filters, channels = problem.norm.rows, problem.filters, problem.channels
     spills_from_l2 = rows * filters * problem.dtype.itemsize >= problem.device.l2_bytes // 2
-    return filters >= 3 * channels and rows >= 192 * channels and spills_from_l2
+    return filters >= (3 if problem.is_smooth else 2) * channels and rows >= 192 * channels and spills_from_l2
 
 
 def _fits_thin_kernels(problem: GramProblem) -> bool:
@@ -63,6 +63,8 @@ def data_gradient_tile(problem: GramProblem) -> Tile:
     depth, stages = (32, 4) if problem.channels <= 32 else (64, 3)
     if 16 < problem.channels < 32:  # a third faster, on Hopper
         depth, stages = 16, 6
+    if problem.channels == MOST_CHANNELS and problem.dtype == torch.bfloat16:  # so that g is read once
+        return fitted(problem.conv, Tile(128, MOST_CHANNELS, 64, 256, 4))
     # float16 has two loops, which need more registers. With 64 columns, shared memory limits the programs first.
     registers = 168 if problem.dtype == torch.float16 and columns == 64 else 128
     return fitted(problem.conv, Tile(128, columns, depth, 256 if columns == 128 else 128, stages, registers=registers))

@@ -41,7 +41,10 @@ def moments(problem: GramProblem) -> Plan:
     total = sum_of_parts(device, parts, table_form(channels + 1, channels, 1, 1))
     grid = (ceil_div(filters, BLOCK), ceil_div(channels, BLOCK))
     small = {**_sizes(problem), "ALIGN": alignment(channels), "BLOCK": BLOCK, "num_warps": device.warps(128)}
-    project = Launch(forward.fold_moments, device, grid, **small, PRECISION="tf32x3" if device.capability else "ieee")
+    project = Launch(
+        forward.fold_moments, device, grid, **small | {"num_warps": device.warps(64)},
+        PRECISION="tf32x3" if device.capability else "ieee",
+    )  # fmt: skip
     shares = min(ceil_div(2 * device.processors, grid[0]), ceil_div(rows, 64))
     again = Launch(
         direct.fold_direct_products, device, (grid[0], shares), **small,
@@ -91,7 +94,7 @@ def weight_gradient(problem: GramProblem) -> Plan:
     finish = Launch(
         backward.fold_weight_gradient, problem.device, (filters,), **_sizes(problem),
         filter_stride=conv.weight_strides[0], channel_stride=conv.weight_strides[1], ALIGN=alignment(channels),
-        BLOCK_PARTS=4096 // whole_row, BLOCK_CHANNELS=whole_row, num_warps=problem.device.warps(128),
+        BLOCK_PARTS=4096 // whole_row, BLOCK_CHANNELS=whole_row, num_warps=problem.device.warps(64),
     )  # fmt: skip
     buffers = {
         "parts": parts_form(conv, parts, (1, channels)),
