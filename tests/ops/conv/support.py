@@ -63,6 +63,7 @@ def check(problem, backend="triton", served_by=(), repeats=False):
 
     found = run()
     expected, exact = (stock(problem, x, weight, dy, onto, dtype) for dtype in (problem.dtype, torch.float64))
+    expected = (*expected[:2], expected[2].to(problem.weight_dtype))
     for name, *results in zip(("y", "dx", "dw"), found, expected, exact, strict=False):
         assert_conforms(*results, name, problem.dtype)
     if passes.forward.call.backend == "triton":

@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from convweld.ops.conv import vendor
 from convweld.ops.conv.configs import streams
 from tests.ops.conv.support import check, problem_of
 from tests.support.checks import DEVICE, FLOATS
@@ -73,6 +74,30 @@ def test_the_data_gradient_applies_a_mask(shape, dtype):
 @pytest.mark.parametrize("shape", ["strided 1×1", "strided, odd sides"])
 def test_the_data_gradient_accumulates(shape, backend, overwrites):
     check(problem_of(*SHAPES[shape], accumulates=True, overwrites=overwrites), backend)
+
+
+@pytest.mark.parametrize("adds", [{}, {"accumulates": True}, {"accumulates": True, "overwrites": False}], ids=str)
+@pytest.mark.parametrize(("dtype", "unused"), [(torch.bfloat16, "_Convolutions"), (torch.float16, "_Products")])
+@pytest.mark.parametrize("weight_dtype", [torch.float32, None])
+def test_the_vendor_takes_a_1x1_layer_as_a_product_only_in_bfloat16(monkeypatch, weight_dtype, dtype, unused, adds):
+    monkeypatch.delattr(vendor, unused)
+    problem = problem_of((3, 24, 5, 4), 40, (1, 1), (1, 1), None, dtype, **adds)
+    check(replace(problem, weight_dtype=weight_dtype or dtype), "vendor")
+
+
+@pytest.mark.parametrize(
+    ("change", "backend"),
+    [
+        ({}, "vendor"),
+        ({"accumulates": True}, "vendor"),
+        ({"accumulates": True, "overwrites": False}, "triton"),
+        ({"masked": True}, "triton"),
+        ({"input": (64, 336, 14, 14)}, "triton"),
+    ],
+)
+def test_the_vendor_takes_large_and_wide_1x1_layers(change, backend):
+    problem = problem_of((256, 336, 14, 14), 336, (1, 1), (1, 1), None, torch.bfloat16, DEVICES["sm_90"])
+    assert plan_passes(replace(problem, **change), None).data_gradient.call.backend == backend
 
 
 @pytest.mark.parametrize("options", [{"groups": 2}, {"dilation": (2, 2)}])

@@ -1,4 +1,4 @@
-"""The vendor's data gradient cannot add onto another. If a norm's backward comes next, its first pass adds them.
+"""cuDNN's data gradient cannot add onto another. If a norm's backward comes next, its first pass adds them.
 
 That pass writes the sum as it is at the tail's add, where it is the residual's gradient too. So the second pass
 needs neither to read the mask nor to write that gradient.
@@ -11,6 +11,7 @@ from dataclasses import replace
 
 from convweld.graph.problem import Known
 from convweld.ops.conv import passes
+from convweld.ops.conv.geometry import is_product
 from convweld.ops.elementwise.activations import Activation
 from convweld.runtime.memory import Form
 from convweld.runtime.registry import registry
@@ -19,6 +20,8 @@ from convweld.runtime.schedule import Task, without
 
 def _adds_in_a_pass_of_its_own(task: Task, known: Known) -> bool:
     if (task.op, task.stage) != (passes.OP, "data_gradient") or "onto" not in task.reads or known.symbolic:
+        return False
+    if is_product(task.problem) and task.problem.overwrites:
         return False
     problems = task.problem, replace(task.problem, accumulates=False)
     chosen = (registry.choose(task.op, task.stage, each, known.requested_backend, strict=False)[0] for each in problems)

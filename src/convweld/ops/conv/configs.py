@@ -7,7 +7,7 @@ import torch
 
 from convweld.ops.common.rows import rows_of
 from convweld.ops.common.sizes import ceil_div, fitting_block, power_of_two
-from convweld.ops.conv.geometry import geometry, is_pointwise
+from convweld.ops.conv.geometry import geometry, is_pointwise, is_product
 from convweld.ops.conv.problem import ConvProblem, is_planar, is_stem, keeps_mask
 from convweld.ops.norm.problem import Tail
 from convweld.runtime.device import Device
@@ -15,9 +15,10 @@ from convweld.runtime.device import Device
 INDEX_LIMIT = 2**31 - 2**22  # pixel numbers are 32-bit, and loops step a little past the last
 # Below this many multiply-adds, the vendor's call costs the host more time than its kernel saves the GPU.
 _VENDOR_WORK = 8e9
+_BLAS_WORK = 4e9  # for a call that costs the host half as much
 _REPLAYED_VENDOR_WORK = 3e9  # in a CUDA graph, where only the vendor's further launches count against it
 # From this many weights on, a 1×1 pass is bound by the tensor cores, which the vendor keeps busier.
-_VENDOR_WEIGHTS = {"forward": 384 * 256, "data_gradient": 192 * 256, "weight_gradient": 768 * 256}
+_VENDOR_WEIGHTS = {"forward": 384 * 256, "data_gradient": 192 * 256, "weight_gradient": 384 * 256}
 _HOPPER_SHARED_BYTES = 228 * 1024  # of a processor; each program reserves one more KiB than it uses
 
 
@@ -64,7 +65,8 @@ def vendor_advantages(problem: ConvProblem, stage: str) -> list[str]:
         return ["the vendor is faster in float32"]
     (filters, channels, *taps), work = problem.weight, math.prod(problem.output) * math.prod(problem.weight[1:])
     # The vendor would need a further pass for any of these.
-    does_more = problem.accumulates or problem.epilogue or problem.masked or problem.pitch
+    adds_apart = problem.accumulates and not (is_product(problem) and problem.overwrites)
+    does_more = adds_apart or problem.epilogue or problem.masked or problem.pitch
     if taps != [1, 1]:
         narrows = channels >= max(64, 2 * filters) and not does_more  # which leaves our tiles few columns
         least = _VENDOR_WORK * (0.75 if narrows else 1)
@@ -72,7 +74,8 @@ def vendor_advantages(problem: ConvProblem, stage: str) -> list[str]:
             least = _REPLAYED_VENDOR_WORK
         return ["the vendor is faster on large windowed convolutions"] * (work > least)
     is_wide = min(filters, channels) >= 192 and filters * channels >= _VENDOR_WEIGHTS[stage]
-    wins = is_wide and work > _VENDOR_WORK and is_pointwise(problem) and not does_more
+    is_large = work > (_BLAS_WORK if is_product(problem) else _VENDOR_WORK)
+    wins = is_wide and is_large and is_pointwise(problem) and not does_more
     return ["the vendor is faster on wide 1×1 convolutions"] * wins
 
 
@@ -151,6 +154,18 @@ def weight_gradient_tile(problem: ConvProblem) -> Tile:
     return fitted(problem, Tile(filters, columns, 64, 128, 3, 2))
 
 
+def chunks(length: int) -> tuple[tuple[int, int], ...]:
+    """Starts and lengths that cover so many lanes. The tensor cores take from 16 to 256."""
+    found, start = [], 0
+    while start < length:
+        size = min(max(power_of_two(length - start), 16), 256)
+        if size > 16 and size - (length - start) >= 16:
+            size //= 2
+        found.append((start, size))
+        start += size
+    return tuple(found)
+
+
 def steps_a_program(programs: int, walks: int, steps: int, fewest: int = 1) -> int:
     """`walks` independent runs, each of `steps`, are cut into pieces for about `programs`, none under `fewest`."""
     return ceil_div(steps, max(1, min(programs // walks, steps // fewest)))
@@ -195,17 +210,20 @@ def streamed_tile(problem: ConvProblem, stage: str, paired: bool = False) -> Til
     columns, depth = _sides(problem, stage)
     block_depth, forward = fitting_block(depth, 16, 64), stage == "forward"
     adds = bool(problem.epilogue and problem.epilogue.tail.residual) if forward else problem.accumulates
-    # A tile of 128 columns has too many registers for moments, and halves what deep inputs cost the L2 cache.
-    may_be_wide = fitting_block(columns, 64, 128) == 128 and not (paired or (forward and problem.moments))
+    # A tile of 128 columns halves what deep inputs cost the L2 cache. Four warps cannot hold its moments.
+    is_wide = fitting_block(columns, 64, 128) == 128 and not paired
+    may_be_wide = is_wide and not (forward and problem.moments)
     if may_be_wide and adds and depth <= 64:
         return Tile(64, 128, block_depth, 256, 4 if forward else 3, 1 if forward else 16, streamed=True)
-    if may_be_wide and (depth > 192 or not (forward or adds)):
+    if is_wide and depth > 192:  # Triton shares a tile's columns out among warps only if it takes one product
+        tile = Tile(64, 128, 256, 256, 3 if adds else 4, 1, streamed=True)
+    elif may_be_wide and not (forward or adds):
         tile = Tile(64, 128, block_depth, 128, 3, 2, streamed=True)
     else:
         side = 32 if columns <= 32 or (depth <= 16 and columns % 64) else 64
         stages = 4 if forward and (adds or depth > 192) else 3
         tile = Tile(64, side, block_depth, 128, 5 if side == 32 and depth <= 32 else stages, 3, streamed=True)
-    whole_depth = ceil_div(depth, block_depth) * block_depth * (1 + paired)
+    whole_depth = ceil_div(depth, tile.depth) * tile.depth * (1 + paired)
     shared = _streamed_shared_bytes(problem, tile, whole_depth, tile.stages if adds and not paired else 1)
     if shared > _HOPPER_SHARED_BYTES:
         return tile._replace(stages=tile.stages - 1, programs_per_processor=1)
@@ -227,8 +245,8 @@ def _spread(problem: ConvProblem, stage: str, tile: Tile) -> Tile:
 
 def usual_tile(problem: ConvProblem, stage: str) -> Tile:
     columns, depth = _sides(problem, stage)
-    # Moments hold a streamed tile to 64 columns, which would read a deep input too often.
-    rereads = stage == "forward" and problem.moments and depth > 192 and columns > 64
+    # A streamed tile of 64 columns, which registers allow beside moments, would read a deep input too often.
+    rereads = stage == "forward" and problem.moments and depth > 192 and columns > fitting_block(columns, 64, 128) == 64
     if streams(problem, stage) and not rereads:
         return streamed_tile(problem, stage)
     return _spread(problem, stage, TILES[stage](problem))

@@ -3,6 +3,8 @@
 import math
 from typing import Any, NamedTuple
 
+import torch
+
 from convweld.ops.common.sizes import alignment, grid_dividers, in_three_axes, power_of_two
 from convweld.ops.common.tensors import Pair
 from convweld.ops.conv.problem import STEM_CHANNELS, ConvProblem, is_planar, is_stem
@@ -37,6 +39,15 @@ def geometry(problem: ConvProblem) -> Geometry:
 def is_pointwise(problem: ConvProblem) -> bool:
     """Whether output pixel i depends on input pixel i alone, so that the pass is a plain matrix product."""
     return problem.weight[2:] == problem.stride == (1, 1) and problem.padding == ((0, 0), (0, 0))
+
+
+def is_product(problem: ConvProblem) -> bool:
+    """Whether the vendor is the BLAS library, which costs the host less and can add onto a gradient in place.
+
+    In float32 and float16 a convolution stays one: PyTorch's switches for a product's precision must not reach it.
+    """
+    is_plain = is_pointwise(problem) and problem.groups == 1 and problem.dtype == torch.bfloat16
+    return is_plain or problem.is_linear
 
 
 def skips_pixels(problem: ConvProblem) -> bool:

@@ -57,7 +57,7 @@ class ConvProblem:
     paired: bool = False  # and a shortcut's 1×1 product to add, in the same kernel
     masked: bool = False  # the data gradient is zero where x's own mask says so
     pitch: int = 0  # of the map that the pass writes, if that is a channel slice of a wider one
-    is_linear: bool = False  # it stands for a linear layer, so the vendor is the BLAS library
+    is_linear: bool = False  # it stands for a linear layer
     unfolded: tuple[int, ...] = ()  # the input's real sides, if it has one or three that are seen as a plane
     from_data: bool = False  # the input of a window in a volume needs no gradient
     replayed: bool = False  # in a CUDA graph, where the vendor's call costs the host nothing

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from convweld.ops.common.library import might_overrun, native_kernels
 from convweld.ops.common.rows import rows_of
+from convweld.ops.conv.geometry import is_product
 from convweld.ops.conv.problem import ConvProblem
 from convweld.ops.layout.api import conform, copier
 from convweld.runtime.memory import Form, allocate, map_form
@@ -74,27 +75,44 @@ class _Convolutions:
 
 
 class _Products:
-    """A linear layer, whose maps are matrices with a row a pixel."""
+    """A linear layer or a 1×1 convolution, whose maps are matrices with a row a pixel."""
 
     def __init__(self, problem: ConvProblem) -> None:
         self._problem, self._rows = problem, rows_of(problem.input)
+        # Only cuBLAS gives a product in float32, and from float16 not with every setting.
+        self._widens = problem.device.kind == "cuda" and problem.dtype == torch.bfloat16
 
-    def _matrix(self, dense: Tensor) -> Tensor:
-        return _seen_as(dense, (self._rows, dense.shape[1]))
+    def _matrix(self, dense: Tensor, pitch: int = 0) -> Tensor:
+        return dense.as_strided((self._rows, dense.shape[1]), (pitch or dense.shape[1], 1))
+
+    def _weights(self, dense: Tensor) -> Tensor:
+        return _seen_as(dense, self._problem.weight[:2])
 
     def forward(self, x: Tensor, w: Tensor) -> Tensor:
-        return _seen_as(self._matrix(x) @ w.T, self._problem.unfolded_output)
+        return _seen_as(torch.mm(self._matrix(x), self._weights(w).T), self._problem.unfolded_output)
 
     def data_gradient(self, dy: Tensor, w: Tensor, onto: Tensor | None) -> Tensor:
-        dx = self._matrix(dy) @ w if onto is None else torch.addmm(self._matrix(onto), self._matrix(dy), w)
-        return _seen_as(dx, self._problem.unfolded_input)
+        problem, operands = self._problem, (self._matrix(dy), self._weights(w))
+        if onto is None:
+            return _seen_as(torch.mm(*operands), problem.unfolded_input)
+        if problem.overwrites and not problem.pitch:
+            self._matrix(onto).addmm_(*operands)
+            return onto
+        return _seen_as(torch.addmm(self._matrix(onto, problem.pitch), *operands), problem.unfolded_input)
 
     def weight_gradient(self, x: Tensor, dy: Tensor, dw: Tensor) -> None:
-        dw.copy_(self._matrix(dy).T @ self._matrix(x))
+        operands = self._matrix(dy).T, self._matrix(x)
+        if not self._widens:
+            dw.copy_(torch.mm(*operands).view(dw.shape))
+        elif dw.dtype == torch.float32 and dw.is_contiguous():
+            torch.mm(*operands, out_dtype=torch.float32, out=self._weights(dw))
+        else:
+            dw.copy_(torch.mm(*operands, out_dtype=torch.float32).view(dw.shape))
 
 
 def _call(problem: ConvProblem, stage: str, native: bool) -> tuple[str, Callable[..., Tensor]]:
-    call = getattr((_Products if problem.is_linear else _Convolutions)(problem), stage)
+    multiplies = problem.is_linear if native else is_product(problem)
+    call = getattr((_Products if multiplies else _Convolutions)(problem), stage)
     return (f"native_{stage}", native_kernels()(call)) if native else (f"library_{stage}", call)
 
 

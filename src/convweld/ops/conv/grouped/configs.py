@@ -55,19 +55,21 @@ def vendor_advantages(problem: ConvProblem) -> list[str]:
 
 
 def usual_tile(problem: ConvProblem, stage: str) -> Tile:
-    """Measured on Hopper. Forward takes narrower tiles than the data gradient, since its moments need registers."""
+    """Measured on Hopper."""
     narrowest, strided = _narrowest_bundle(problem), problem.stride != (1, 1)
     if stage == "weight_gradient":
         return Tile(64, 16, 128, 3, 4) if narrowest <= 16 else Tile(32, 32, 128, 4, 2)
     if narrowest > 32:
-        return Tile(64, 64, 128, 2, 2) if strided else Tile(128, 64, 256, 2, 1)
-    if stage == "data_gradient":
-        if strided and narrowest <= 16:
-            return Tile(64, 32, 128, 3, 3)
-        return Tile(128, 32, 256, 3, 2) if strided or 32 % narrowest == 0 else Tile(64, 32, 128, 2, 4)
-    if strided:
-        return Tile(64, 32, 128, 3, 3) if narrowest <= 16 else Tile(64, 32, 128, 2, 12)
-    return Tile(64, 16, 128, 4, 3) if narrowest <= 16 else Tile(64, 32, 128, 3, 3)
+        if stage == "forward":
+            return Tile(64, 64, 128, 3, 2) if strided else Tile(128, 64, 256, 2, 2)
+        return Tile(64, 64, 128, 2 if strided else 3, 2)
+    if strided and narrowest > 16 and stage == "data_gradient":
+        return Tile(128, 32, 256, 3, 2)
+    if strided or narrowest == 32:
+        return Tile(64, 32, 128, 3, 3)
+    if narrowest <= 16:
+        return Tile(64, 16, 128, 4, 4)
+    return Tile(64, 32, 128, 4, 12 if problem.output[2] >= 4 * _FEWEST_STEPS else 4)
 
 
 def candidates(problem: ConvProblem, stage: str) -> list[Tile]:

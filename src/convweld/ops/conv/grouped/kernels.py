@@ -8,9 +8,9 @@ bundles run side by side, and share the maps' cache lines. `apart` keeps an infi
 import triton
 import triton.language as tl
 
-from convweld.ops.common.kernels import aligned, dot, in_image, locate, narrow_in_pairs, pitch_of
+from convweld.ops.common.kernels import aligned, dot, in_depth, in_image, locate, narrow_in_pairs, pitch_of
 from convweld.ops.conv.grouped.apart import add_tap, is_spoiled, witness
-from convweld.ops.conv.kernels.strips import add_line_moments, store_strip_moments
+from convweld.ops.conv.kernels.strips import add_line_moments, slide, store_strip_moments
 from convweld.runtime.launcher import kernel
 
 
@@ -23,53 +23,21 @@ def _bundle(channels: tl.tensor, BUNDLE: tl.constexpr) -> tuple[tl.tensor, tl.te
 
 
 @triton.jit
-def _weights(
+def _block_diagonal(
     w_ptr: tl.tensor,
-    first: tl.tensor,
-    count: tl.tensor,
+    tap: tl.tensor,
+    source: tl.tensor,
+    target: tl.tensor,
+    bundle: tl.tuple,
     FORWARD: tl.constexpr,
     GROUP: tl.constexpr,
-    BLOCK: tl.constexpr,
-) -> tl.tuple:
-    """A block-diagonal matrix for each tap: channels by filters going forward, and else its transpose."""
-    down, across = tl.arange(0, BLOCK)[:, None], tl.arange(0, BLOCK)[None, :]
-    channel, filter = (down, across) if FORWARD else (across, down)
+) -> tl.tensor:
+    """The weights from lanes of the map that is read to lanes of the one that is written. There are nine taps."""
+    first, count = bundle
+    channel, filter = (source, target) if FORWARD else (target, source)
     in_group = channel - filter // GROUP * GROUP
-    joined = (in_group >= 0) & (in_group < GROUP) & (filter < count)
-    at = w_ptr + ((first + filter) * (9 * GROUP) + in_group)
-    taps: tl.tuple = ()
-    for tap in tl.static_range(9):
-        taps += (tl.load(at + tap * GROUP, mask=joined, other=0.0),)
-    return taps
-
-
-@triton.jit
-def _add_line(
-    totals: tl.tuple,
-    source: tl.tuple,
-    line: tl.tensor,
-    weights: tl.tuple,
-    DOWN: tl.constexpr,
-    STRIDE: tl.constexpr,
-    FORWARD: tl.constexpr,
-) -> tl.tuple:
-    """Add an input line to consecutive output lines. It lies under the filter's row DOWN for the first of them."""
-    top_ptr, left, live, height, width, channels = source
-    for across in tl.static_range(3):
-        at = top_ptr + (line * width + across).to(tl.int64) * channels
-        x = tl.load(at, mask=live & in_image(line + 0 * left, left + across, height, width), other=0.0)
-        added: tl.tuple = ()
-        # The line that ends soonest comes last, so that one wait for the tensor cores covers all.
-        for later in tl.static_range(len(totals) - 1, -1, -1):
-            total = totals[later]
-            if later * STRIDE <= DOWN:
-                if FORWARD:
-                    total = dot(x, weights[(DOWN - later * STRIDE) * 3 + across], total, False)
-                else:
-                    total = dot(x, weights[8 - (DOWN - later * STRIDE) * 3 - across], total, False)
-            added = (total,) + added
-        totals = added
-    return totals
+    joined = (in_group >= 0) & (in_group < GROUP) & (filter < count) & in_depth(tap, 9)
+    return tl.load(w_ptr + (((first + filter) * 9 + tap) * GROUP + in_group), mask=joined, other=0.0)
 
 
 @kernel
@@ -91,14 +59,18 @@ def grouped_sliding(
     STRIDE: tl.constexpr,
     GROUP: tl.constexpr,
     BUNDLE: tl.constexpr,
+    CHUNKS: tl.constexpr,
+    STACKED: tl.constexpr,
     OUT_PITCH: tl.constexpr,
     STAGES: tl.constexpr,
     BLOCK_PLACES: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     # Forward; or, with the filter turned round, the data gradient at stride 1. Reads x and writes y once. A program
-    # holds a strip of the batch's `places` output columns, and walks down `part_lines` lines. An input line feeds all
-    # its output lines at once, so the L2 cache serves each pixel three times and not nine.
+    # holds a strip of the batch's `places` output columns, and walks down `part_lines` lines. Each step takes STRIDE
+    # input lines under the filter's three columns, and feeds all their output lines at once. So the L2 cache serves
+    # each pixel three times and not nine.
+    REACH: tl.constexpr = (3 + STRIDE - 1) // STRIDE  # the steps that one output line takes
     channels = aligned(channels, 8)
     part, first, count = _bundle(channels, BUNDLE)
     cuts = tl.cdiv(out_height, part_lines)
@@ -107,27 +79,44 @@ def grouped_sliding(
     place, lane = first_place + tl.arange(0, BLOCK_PLACES)[:, None], tl.arange(0, BLOCK)[None, :]
     sample, column, live = place // out_width, place % out_width, (place < places) & (lane < count)
     corner = column * STRIDE - left
-    top_ptr = x_ptr + (sample * height * width + corner).to(tl.int64) * channels + (first + lane)
-    source = (top_ptr, corner, live, height, width, channels)
     pitch = pitch_of(channels, OUT_PITCH)
     out_ptr = y_ptr + (sample * out_height * out_width + column).to(tl.int64) * pitch + (first + lane)
-    weights = _weights(w_ptr, first, count, FORWARD, GROUP, BLOCK)
+    sources: tl.tuple = ()
+    for chunk in tl.static_range(len(CHUNKS)):
+        deep = CHUNKS[chunk][0] + tl.arange(0, CHUNKS[chunk][1])[None, :]
+        across, vector = deep // 8 // (BUNDLE // 8), deep // 8 % (BUNDLE // 8) * 8  # in eights, so that loads are wide
+        inside = (place < places) & (across < 3) & (vector < count) & in_depth(corner + across, width)
+        offset = (sample * height * width + corner + across).to(tl.int64) * channels
+        sources += ((x_ptr + (offset + (first + vector) + deep % 8), inside),)
+    weights: tl.tuple = ()
+    for later in tl.static_range(1 if STACKED else REACH):
+        side = tl.arange(0, 4 * BLOCK if STACKED else BLOCK)[None, :]
+        of_line: tl.tuple = ()
+        for down in tl.static_range(later * STRIDE, min((later + 1) * STRIDE, 3)):
+            for chunk in tl.static_range(len(CHUNKS)):
+                deep = CHUNKS[chunk][0] + tl.arange(0, CHUNKS[chunk][1])[:, None]
+                tap = tl.where(deep < 3 * BUNDLE, (down + side // BLOCK) * 3 + deep // BUNDLE, 9)
+                tap = tap if FORWARD else 8 - tap
+                of_line += (_block_diagonal(w_ptr, tap, deep % BUNDLE, side % BLOCK, (first, count), FORWARD, GROUP),)
+        weights += (of_line,)
 
     zeros = tl.zeros((BLOCK_PLACES, BLOCK), tl.float32)
-    unfinished = (zeros, zeros) if STRIDE == 1 else (zeros,)
-    for down in tl.static_range(3 - STRIDE):
-        unfinished = _add_line(unfinished, source, begin * STRIDE - top + down, weights, down, STRIDE, FORWARD)
-    means, m2s = zeros, zeros
-    for line in tl.range(begin, end, num_stages=STAGES):
-        totals = unfinished + (zeros,)
-        for down in tl.static_range(3 - STRIDE, 3):
-            totals = _add_line(totals, source, line * STRIDE - top + down, weights, down, STRIDE, FORWARD)
-        y, unfinished = narrow_in_pairs(totals[0], y_ptr.dtype.element_ty), totals[1:]
-        tl.store(out_ptr + (line * out_width).to(tl.int64) * pitch, y, mask=live)
+    unfinished, means, m2s = (zeros,) * (REACH - 1), zeros, zeros
+    for line in tl.range(begin - (REACH - 1), end, num_stages=STAGES):
+        windows: tl.tuple = ()
+        for down in tl.static_range(STRIDE):
+            x_line = (line + (REACH - 1)) * STRIDE - top + down
+            is_there, shift = in_depth(x_line, height), (x_line * width).to(tl.int64) * channels
+            for chunk in tl.static_range(len(CHUNKS)):
+                windows += (tl.load(sources[chunk][0] + shift, mask=sources[chunk][1] & is_there, other=0.0),)
+        total, unfinished = slide(unfinished, windows, weights)
+        y = narrow_in_pairs(total, y_ptr.dtype.element_ty)
+        tl.store(out_ptr + (line * out_width).to(tl.int64) * pitch, y, mask=live & (line >= begin))
         if moments_ptr is not None:
-            means, m2s = add_line_moments(means, m2s, y, line - begin)
+            counted = tl.where(line >= begin, y.to(tl.float32), 0.0)
+            means, m2s = add_line_moments(means, m2s, counted, tl.maximum(line - begin, 0))
         else:
-            means = witness(means, totals[0])
+            means = witness(means, total)
     if moments_ptr is not None:
         strip = (moments_ptr, part, first, count, channels, places - first_place, end - begin)
         store_strip_moments(means, m2s, strip)
@@ -138,12 +127,12 @@ def grouped_sliding(
         own_means, own_m2s = zeros, zeros
         for line in range(begin, end):
             total = zeros
-            for tap in range(9):
-                x_line, across = line * STRIDE - top + tap // 3, tap % 3
-                at = corner_ptr + (x_line * width + across).to(tl.int64) * channels
-                inside = (place < places) & in_image(x_line, corner + across, height, width)
-                turned = tap if FORWARD else 8 - tap
-                total = add_tap(total, at, inside, w_ptr + first * (9 * GROUP), turned, count, FORWARD, GROUP)
+            for index in range(9):
+                tap_line, ahead = line * STRIDE - top + index // 3, index % 3
+                tap_ptr = corner_ptr + (tap_line * width + ahead).to(tl.int64) * channels
+                reached = (place < places) & in_image(tap_line, corner + ahead, height, width)
+                turned = index if FORWARD else 8 - index
+                total = add_tap(total, tap_ptr, reached, w_ptr + first * (9 * GROUP), turned, count, FORWARD, GROUP)
             own = narrow_in_pairs(total, y_ptr.dtype.element_ty)
             tl.store(out_ptr + (line * out_width).to(tl.int64) * pitch, own, mask=live)
             own_means, own_m2s = add_line_moments(own_means, own_m2s, own, line - begin)
@@ -179,7 +168,11 @@ def grouped_strided_data_gradient(
     channels = aligned(channels, 8)
     part, first, count = _bundle(channels, BUNDLE)
     lane = tl.arange(0, BLOCK)[None, :]
-    weights = _weights(w_ptr, first, count, False, GROUP, BLOCK)
+    weights: tl.tuple = ()
+    for tap in tl.static_range(9):
+        weights += (
+            _block_diagonal(w_ptr, tl.full((), tap, tl.int32), tl.trans(lane), lane, (first, count), False, GROUP),
+        )
     lines, places, pitch = tl.cdiv(height + top, 2), tl.cdiv(width + left, 2), pitch_of(channels, OUT_PITCH)
     zeros = tl.zeros((BLOCK_CELLS, BLOCK), tl.float32)
     seen = zeros

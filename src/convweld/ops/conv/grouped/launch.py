@@ -3,6 +3,7 @@
 from typing import Any
 
 from convweld.ops.common.sizes import ceil_div, grid_dividers
+from convweld.ops.conv.configs import chunks
 from convweld.ops.conv.grouped import choice, configs, kernels
 from convweld.ops.conv.parts import summed
 from convweld.ops.conv.problem import ConvProblem
@@ -36,6 +37,7 @@ def _sliding(problem: ConvProblem, tile: configs.Tile, forward: bool) -> Launch:
     return Launch(
         kernels.grouped_sliding, problem.device, (walks * ceil_div(lines, part_lines),), **given, places=places,
         part_lines=part_lines, FORWARD=forward, STRIDE=problem.stride[0], OUT_PITCH=problem.pitch,
+        CHUNKS=chunks(3 * given["BUNDLE"]), STACKED=problem.stride[0] == 1 and tile.lanes <= 32,
         STAGES=tile.stages, BLOCK_PLACES=tile.pixels,
     )  # fmt: skip
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from convweld.ops.common.rows import rows_of
 from convweld.ops.common.sizes import ceil_div, power_of_two
-from convweld.ops.conv.configs import INDEX_LIMIT, keeps_weights_shared
+from convweld.ops.conv.configs import INDEX_LIMIT, chunks, keeps_weights_shared
 from convweld.ops.conv.problem import ConvProblem
 
 _WIDEST = 128
@@ -19,18 +19,6 @@ class Tile(NamedTuple):
     stages: int
     programs_per_processor: int
     joined: int = 1  # the filter's lines in one product; for the weight gradient, the blocks that a program takes
-
-
-def chunks(length: int) -> tuple[tuple[int, int], ...]:
-    """Starts and lengths that cover so many lanes. The tensor cores take from 16 to 256."""
-    found, start = [], 0
-    while start < length:
-        size = min(max(power_of_two(length - start), 16), 256)
-        if size > 16 and size - (length - start) >= 16:
-            size //= 2
-        found.append((start, size))
-        start += size
-    return tuple(found)
 
 
 def plane_taps(problem: ConvProblem) -> int:

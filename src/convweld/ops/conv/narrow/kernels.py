@@ -1,14 +1,10 @@
-"""In channels-last, the three pixels under a line of the filter are one run of memory, here called a window.
-
-Triton waits for each product that another adds onto, so products are few and large. Their sides join several taps,
-and are cut into CHUNKS: pairs of a start and a length that is a power of two.
-"""
+"""In channels-last, the three pixels under a line of the filter are one run of memory, here called a window."""
 
 import triton
 import triton.language as tl
 
 from convweld.ops.common.kernels import dot, in_depth, locate, locate_plane, narrow_in_pairs
-from convweld.ops.conv.kernels.strips import add_line_moments, store_strip_moments
+from convweld.ops.conv.kernels.strips import add_line_moments, slide, store_strip_moments
 from convweld.runtime.launcher import kernel
 
 
@@ -31,23 +27,6 @@ def _weights(
     else:
         at = w_ptr + ((lane % DEPTH * TAPS + TAPS - 1 - first_tap - lane // DEPTH % 3) * COLUMNS + column)
     return tl.load(at, mask=(lane < 3 * PLANE_TAPS * DEPTH) & (down < 3) & (column < COLUMNS), other=0.0)
-
-
-@triton.jit
-def _product(windows: tl.tuple, weights: tl.tuple) -> tl.tensor:
-    total = tl.zeros((windows[0].shape[0], weights[0].shape[1]), tl.float32)
-    for chunk in tl.static_range(len(windows)):
-        total = dot(windows[chunk], weights[chunk], total, False)
-    return total
-
-
-@triton.jit
-def _first_three_quarters(total: tl.tensor) -> tl.tuple:
-    """Of its columns. Each stays in the registers that hold it."""
-    even, odd = tl.split(tl.permute(tl.reshape(total, (total.shape[0], 2, 2, total.shape[1] // 4)), (0, 3, 1, 2)))
-    first, third = tl.split(even)
-    second, _ = tl.split(odd)
-    return first, second, third
 
 
 @kernel
@@ -112,19 +91,13 @@ def narrow_sliding(
         weights += (of_line,)
 
     zeros = tl.zeros((BLOCK_PLACES, BLOCK_COLUMNS), tl.float32)
-    two_lines, one_line, means, m2s = zeros, zeros, zeros, zeros  # the first two are outputs with so many added
+    unfinished, means, m2s = (zeros, zeros), zeros, zeros
     for step in tl.range(0, lines + 2, num_stages=STAGES):
         is_there, shift = in_depth(begin - PADDING[1] + step, height), (step * width).to(tl.int64) * DEPTH
         windows: tl.tuple = ()
         for chunk in tl.static_range(len(CHUNKS)):
             windows += (tl.load(sources[chunk][0] + shift, mask=sources[chunk][1] & is_there, other=0.0),)
-        if STACKED:
-            top, middle, bottom = _first_three_quarters(_product(windows, weights[0]))
-            total, two_lines, one_line = two_lines + bottom, one_line + middle, top
-        else:
-            total = two_lines + _product(windows, weights[2])
-            two_lines = one_line + _product(windows, weights[1])
-            one_line = _product(windows, weights[0])
+        total, unfinished = slide(unfinished, windows, weights)
         at, is_whole = out + ((step - 2) * out_width).to(tl.int64) * COLUMNS, step >= 2
         if onto_ptr is not None:
             total += tl.load(onto_ptr + at, mask=stored & is_whole, other=0.0).to(tl.float32)
