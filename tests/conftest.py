@@ -70,6 +70,12 @@ def always_prologue(monkeypatch, no_cached_plans):
 
 
 @pytest.fixture
+def always_in_phases(monkeypatch, no_cached_plans):
+    """And so does every 3×3 layer that can read through the upsampling before it."""
+    monkeypatch.setattr("convweld.graph.rewrites.phases.pays", lambda *_: True)
+
+
+@pytest.fixture
 def unbundled(monkeypatch, no_cached_plans):
     """Each value that is kept for backward is a tensor of its own, as a large one is."""
     monkeypatch.setattr("convweld.runtime.bundles._MOST_BYTES", 0)

@@ -148,7 +148,7 @@ def test_a_unet_in_one_and_three_dimensions(regions, axes, norm, transposed):
     model, shape = randomized(UNet(axes, norm, transposed)), (2, 1, *{1: (24,), 3: (4, 6, 4)}[axes])
     calls = assert_step_conforms(model, feature_map(*shape, channels_last=False))
     assert_ours(calls, "batch_norm" if "Batch" in norm.__name__ else "group_norm", "pool", "bias")
-    assert transposed or (len(regions) == 1 and backends(calls, "upsample") == {"triton"})
+    assert len(regions) == 1 and backends(calls, "upsample") == (set() if transposed else {"triton"})
     assert "triton" in backends(calls, "conv", "forward") & backends(calls, "conv", "backward")
 
 

@@ -122,7 +122,7 @@ def norms_turn_any_map(monkeypatch):
         monkeypatch.setattr("convweld.ops.norm.kernels.segments.PLANE_ALIGNMENT", 1)
 
 
-def test_schedules_on_our_kernels(half_precision_forms_in_float32, norms_turn_any_map):
+def test_schedules_on_our_kernels(half_precision_forms_in_float32, norms_turn_any_map, always_in_phases):
     def check(program):
         exact, stock = stock_outcome(program), stock_outcome(program, torch.float32)
         # Leave out a program with a value so near an activation's bend that rounding could take it across.

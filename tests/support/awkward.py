@@ -90,6 +90,7 @@ def other_norms():
     yield nn.Sequential(
         nn.Conv2d(30, 40, 3), nn.GroupNorm(4, 40), nn.Conv2d(40, 24, 1), nn.GroupNorm(1, 24), nn.MaxPool2d(2)
     )
+    yield nn.Sequential(nn.GroupNorm(2, 30), nn.ConvTranspose2d(30, 7, (2, 3), (2, 3)), nn.ReLU())
     yield nn.Sequential(nn.InstanceNorm2d(30, affine=True, track_running_stats=True), LayerNorm2d(30), nn.GELU())
 
 

@@ -213,6 +213,17 @@ def upsampled(draft, x):
     )
 
 
+def enlarged(draft, x):
+    channels, bias = draft.channels(x), draft.choice(True, False)
+    small, layer = draft.choice(
+        (x, nn.ConvTranspose2d(channels, 8, 3, 1, 1, bias=bias)),
+        (f"F.adaptive_avg_pool2d({x}, (3, 2))", nn.ConvTranspose2d(channels, 8, (2, 3), (2, 3), bias=bias)),
+        (f"F.interpolate({x}[..., :3, :4], scale_factor=2.0)", nn.Conv2d(channels, 8, 3, 1, 1, bias=bias)),
+    )
+    value = f"{draft.module(layer)}({small})"
+    draft.add("{y} = " + activated(draft, f"{norm(draft, 8)}({value})" if draft.choice(False, True) else value))
+
+
 def conditioned(draft, x):
     """A number for each channel of a sample is added before a norm, or scales and shifts after it."""
     conv, filters = convolution(draft, x)
@@ -284,7 +295,7 @@ STEPS = {
     "projected": projected,
     "residual": residual,
     "convolution": lambda draft, x: draft.add("{y} = " + activated(draft, f"{convolution(draft, x)[0]}({x})")),
-    "transposed": by_module(lambda channels: nn.ConvTranspose2d(channels, 8, 3, 1, 1)),
+    "transposed": enlarged,
     "norm": lambda draft, x: draft.add(f"{{y}} = {norm(draft, draft.channels(x))}({x})"),
     "activation": lambda draft, x: draft.add("{y} = " + activated(draft, x)),
     "without gradients": lambda draft, x: draft.add(f"with torch.no_grad():\n    {{y}} = {normed(draft, x)}"),

@@ -14,7 +14,13 @@ from convweld.runtime.context import Call
 
 _LAYERS_A_LINE = 4
 _NORMS = {"batch": "norm", "group": "group norm", "instance": "instance norm", "scale": "layer scale"}
-_OTHER_LAYERS = {"interpolate": "upsample", "avg_pool": "average pool", "max_pool": "max-pool", "cat": "concatenate"}
+_OTHER_LAYERS = {
+    "interpolate": "upsample",
+    "avg_pool": "average pool",
+    "max_pool": "max-pool",
+    "cat": "concatenate",
+    "transposed": "transposed conv",
+}
 
 
 def _tail(node: Node) -> Any:
@@ -78,7 +84,7 @@ def _without_a_norm(node: Node) -> str | None:
         return ", ".join(step for step in steps if step not in ("", "none"))
     if node.op == "convolution":
         return "conv" if node.output == node.parts[0].output else None
-    name = _OTHER_LAYERS.get(node.parts[0].op) if node.op in ("resample", "maxima", "concatenate") else None
+    name = _OTHER_LAYERS.get(node.parts[0].op) if node.op in ("resample", "maxima", "concatenate", "enlarge") else None
     return name and ", ".join([name, *added])
 
 

@@ -49,7 +49,8 @@ def _why_stock(module: nn.Module, is_traced: bool) -> str:
     if not is_traced:
         return NOT_CALLED
     if is_convolution(module):
-        return "a transposed convolution stays with the vendor" if module.transposed else "no fused norm follows it"
+        overlaps = module.transposed and module.kernel_size != module.stride
+        return "a transposed convolution stays with the vendor" if overlaps else "no fused norm follows it"
     return "it joins no fused layer"
 
 
@@ -93,7 +94,7 @@ class Findings:
     def fused(self) -> set[nn.Module]:
         identities = set(self.observer.alone)
         for ran in self.observer.ran:
-            # A transposed convolution gives a region only its bias.
+            # A transposed convolution may give a region only its bias.
             values = [node.output for node in ran.graph.nodes if node.op != "shift"] if ran.graph else [""]
             identities.update(ran.modules[value] for value in values)
         return {self.modules[identity] for identity in identities if identity in self.modules}

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, fx
 
-from convweld.fusion import calls, channels, windows
+from convweld.fusion import calls, channels, transposed, windows
 from convweld.fusion.aliasing import is_private
 from convweld.fusion.dynamo import example
 from convweld.fusion.readings import Reading, fixed, is_map, is_one_pixel, is_plane
@@ -163,6 +163,7 @@ _READERS: dict[Any, Callable[[fx.Node], Reading | None]] = {
     _markers.layer_norm: _layer_norm,
     _markers.shift: lambda node: Reading("shift", None, {"x": node.args[0], "bias": node.args[1]}),
     **{name + suffix: _activation for name in _ACTIVATIONS for suffix in ("", "_")},
+    **dict.fromkeys(calls.TRANSPOSED, transposed.reading),
     "prelu": _prelu,
     **dict.fromkeys(("add", "add_", "iadd"), _add),
     **dict.fromkeys(("mul", "mul_"), _product),

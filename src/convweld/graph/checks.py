@@ -1,6 +1,7 @@
 """Each value's shape and dtype, an InputError for what stock would refuse, and why our kernels may refuse more."""
 
 import math
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from functools import reduce
 from typing import Any
@@ -79,6 +80,13 @@ def eps(graph: Graph, scalars: Sequence[float]) -> None:
                 raise InputError(str(error)) from None
 
 
+def _enlarged(name: str, node: Node, given: Forms, problem: GraphProblem) -> Form:
+    """It is read only from calls that PyTorch has checked."""
+    (batch, _, *sides), weight = given["x"].shape, given["weight"]
+    shape = (batch, weight.shape[1], *map(operator.mul, sides, node.settings.factors))
+    return map_form(shape, compute_dtype(weight.dtype, problem.modes.autocast))
+
+
 def _norm(name: str, node: Node, given: Forms, problem: GraphProblem) -> Form:
     return map_form(given["x"].shape, norm_dtype(name, node.settings, given, problem.ranks(node.settings.group)))
 
@@ -138,6 +146,7 @@ def _mean(name: str, node: Node, given: Forms, problem: GraphProblem) -> Form:
 
 _OUTPUTS: dict[str, Callable[[str, Node, Forms, GraphProblem], Form]] = {
     "conv": lambda name, node, given, problem: conv_output(name, node.settings, given, problem.modes.autocast),
+    "transposed": _enlarged,
     "norm": _norm,
     "layer_norm": _layer_norm,
     "shift": _like_its_input,

@@ -15,7 +15,7 @@ def _last_reads(graph: Graph) -> list[int]:
 
 def _ends(graph: Graph) -> list[int]:
     """The nodes that finish a fused one, and so may be the last of a piece."""
-    fused = {node.output for node in rewrites.fuse(graph).nodes if node.op not in ("product", "channels")}
+    fused = {node.output for node in rewrites.fuse(graph).nodes if node.op not in ("product", "channels", "enlarge")}
     return [index for index, node in enumerate(graph.nodes[:-1]) if node.output in fused]
 
 

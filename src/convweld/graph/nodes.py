@@ -3,9 +3,10 @@
 A graph starts out in primitives, whose roles and settings are:
 
     conv            x, weight, bias   (a weight with no taps is a linear layer's)         Window
+    transposed      x, weight         (a convolution whose window is its stride)          Phases
     norm            x, weight, bias, running_mean, running_var, counter, momentum, eps    NormSettings
     layer_norm      x, weight, bias, eps              (over the channels)                 LayerNorm
-    shift           x, bias           (of a convolution outside the graph)
+    shift           x, bias           (of a transposed convolution)
     activation      x, slopes                                                             Activation
     add             x, z                                                                  Add
     scale           x, scale          (factors that need no gradient)                     Scale
@@ -25,7 +26,7 @@ from typing import Any, NamedTuple
 
 PRIMITIVES = (
     "conv", "norm", "activation", "add", "scale", "max_pool", "avg_pool", "interpolate", "cat", "slice", "mean",
-    "multiply", "shift", "layer_norm",
+    "multiply", "shift", "layer_norm", "transposed",
 )  # fmt: skip
 NORMS = ("norm", "layer_norm")
 CONVOLUTIONS = ("product", "gram", "normalized_product", "convolution")  # the fused nodes that take x in their dtype
@@ -131,6 +132,12 @@ class Graph:
         """The node of this op that made the value, if the value is read only once."""
         node = self.made_by(value, op)
         return node if node and len(self.readers.get(node.output, ())) == 1 else None
+
+    def phases_of(self, value: str) -> Any:
+        """Their `Phases`, if a convolution made the value's channels of several pixels each. Else None."""
+        conv = self.made_by(value, "convolution")
+        weights = conv and self.made_by(conv.inputs["weight"], "phase_weights")
+        return weights and weights.settings
 
     @cached_property
     def _text(self) -> str:

@@ -7,7 +7,7 @@ from convweld.graph import checks, rewrites
 from convweld.graph.homes import Part, homes
 from convweld.graph.nodes import CONVOLUTIONS, Graph, Node
 from convweld.graph.problem import GraphProblem, Known
-from convweld.graph.rewrites import boundary, in_place
+from convweld.graph.rewrites import boundary, in_place, phases
 from convweld.graph.rewrites.precision import dtype_wanted
 from convweld.graph.tasks import OPS, conv, layer_norm, squeeze_excite, windows
 from convweld.graph.tasks.builder import Backward, Builder, Forward, Gradient
@@ -59,7 +59,7 @@ def _forms(graph: Graph, known: Known) -> dict[str, Form]:
     """As the tasks hold each value. A map that is given is brought into this form first."""
     forms = dict(known.forms)
     for value in known.problem.graph.batched:
-        readers = graph.readers[value]
+        readers = graph.readers.get(value, [])
         is_packed = all(role == "x" and node.op in CONVOLUTIONS and conv.packs(node, known) for node, role in readers)
         if not is_packed and any(role != "sample_scale" for _, role in readers):
             forms[value] = map_form(forms[value].shape, dtype_wanted(graph, value) or forms[value].dtype)
@@ -134,7 +134,8 @@ def plan(problem: GraphProblem) -> Scheduled | Refusal:
         return Refusal("", is_local=False)
     if reason := checks.refusal(problem, known.forms):
         return Refusal(reason)
-    graph, declined = rewrites.specialize(rewrites.fuse(problem.graph, known.needs_gradient), known)
+    graph, known = phases.expand(rewrites.fuse(problem.graph, known.needs_gradient), known)
+    graph, declined = rewrites.specialize(graph, known)
     if reason := next(filter(None, (_why_not_ours(node, known) for node in graph.nodes)), None):
         return Refusal(reason)
 

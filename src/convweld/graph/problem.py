@@ -71,7 +71,7 @@ class GraphProblem(NamedTuple):
         given, differentiated = self.given, self.needs_gradient
 
         def saves(node: Node, role: str, value: str) -> bool:
-            if node.op == "conv":
+            if node.op in ("conv", "transposed"):
                 return self.modes.autocast in (None, given[value].form.dtype)
             is_batch_norm = node.op == "norm" and node.settings.spans == "batch"
             return role == "scale" or (is_batch_norm and not node.settings.promotes)

@@ -48,6 +48,9 @@ def _add(settings: Add, x: Tensor, z: Tensor) -> Tensor:
 
 _FUNCTIONS: dict[str, Callable[..., Tensor]] = {
     "conv": convolve,
+    "transposed": lambda phases, x, weight: getattr(F, f"conv_transpose{x.dim() - 2}d")(
+        x, weight, None, phases.factors
+    ),
     "norm": norm,
     "layer_norm": layer_norm,
     "activation": lambda act, x, slopes=None: activate(x, act, slopes),

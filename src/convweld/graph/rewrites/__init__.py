@@ -1,8 +1,8 @@
 """Every rewrite, in the order in which they run. Each is a pure function.
 
-Those in `fuse` go by structure alone, so that a model's graph can be divided up before any size is known. Those in
-`specialize` go by sizes and by the device, and the last two groups work on the lists of tasks. `boundary` then works
-on the whole schedule.
+Those in `fuse` go by structure alone, so that a model's graph can be divided up before any size is known. `phases`
+and those in `specialize` go by sizes and by the device, and the last two groups work on the lists of tasks. `boundary`
+then works on the whole schedule.
 """
 
 from collections.abc import Collection, Sequence

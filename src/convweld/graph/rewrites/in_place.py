@@ -25,7 +25,7 @@ def order(graph: Graph, known: Known) -> Sequence[Node]:
     def place(node: Node) -> float:
         x = node.inputs.get("x", "")
         narrows = node.op == "convolution" and node.settings.weight[0] < node.settings.input[1]
-        if narrows and x in graph.producers:
+        if narrows and x in graph.producers and not graph.phases_of(node.output):
             return graph.positions[graph.readers[x][0][0].output] - 0.5
         return graph.positions[node.output]
 

@@ -50,7 +50,9 @@ def _convolution(graph: Graph, known: Known, node: Node) -> ConvProblem:
     added instead, and the bias's pass leaves their channels out."""
     problem, readers = _unfused(known, node), graph.readers.get(node.output, [])
     reader = readers[0][0] if readers and node.output != node.parts[0].output else None
-    if not reader or "residual" in reader.inputs or problem.weight[0] % 8 == 0 or is_stem(problem):
+    if not reader or "residual" in reader.inputs or graph.phases_of(node.output):
+        return problem
+    if problem.weight[0] % 8 == 0 or is_stem(problem):
         return problem
     weight = (ceil_div(problem.weight[0], 8) * 8, *problem.weight[1:])
     return replace(problem, weight=weight, weight_strides=map_form(weight, problem.dtype).strides)

@@ -1,6 +1,7 @@
 """Layers that no norm has taken in.
 
 convolution    x, weight            one that no norm reads alone
+enlarge        x, weight            a transposed one, until `phases` makes a convolution of it
 bias           y, bias, residual    settings: the Activation of their sum
 resample       x, like, z           upsampling or an average pool, to which z is added
 maxima         x                    a max-pool
@@ -12,7 +13,7 @@ from convweld.ops.elementwise.activations import Activation
 
 
 def windows(graph: Graph) -> Changes:
-    ops = {"interpolate": "resample", "avg_pool": "resample", "max_pool": "maxima"}
+    ops = {"interpolate": "resample", "avg_pool": "resample", "max_pool": "maxima", "transposed": "enlarge"}
     return {node.output: (node._replace(op=ops[node.op], parts=(node,)),) for node in graph.nodes if node.op in ops}
 
 

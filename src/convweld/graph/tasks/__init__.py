@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from convweld.graph.nodes import Node
-from convweld.graph.tasks import bias, cast, conv, gram, layer_norm, norm, slices, squeeze_excite, windows
+from convweld.graph.tasks import bias, cast, conv, gram, layer_norm, norm, phases, slices, squeeze_excite, windows
 from convweld.graph.tasks.builder import Backward, Forward
 
 
@@ -24,6 +24,7 @@ OPS = {
     "gram_normalize": Tasks(gram.forward, gram.through_mask),
     "gate": Tasks(squeeze_excite.forward, squeeze_excite.backward),
     "convolution": Tasks(conv.forward, conv.backward),
+    "phase_weights": Tasks(phases.forward, phases.backward),
     "bias": Tasks(bias.forward, bias.backward),
     "resample": Tasks(windows.forward, windows.backward),
     "maxima": Tasks(windows.forward, windows.backward),

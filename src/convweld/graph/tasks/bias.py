@@ -1,25 +1,24 @@
 """The pass after a convolution that has no norm."""
 
-from collections.abc import Mapping
-
 from convweld.graph.nodes import Node
-from convweld.graph.tasks.builder import Backward, Forward
+from convweld.graph.tasks.builder import Backward, Builder, Forward
 from convweld.ops.bias.passes import OP
 from convweld.ops.bias.problem import BiasProblem
 from convweld.ops.common.rows import place_of
-from convweld.runtime.device import Device
-from convweld.runtime.memory import Form
 from convweld.runtime.schedule import Shown
 
 
-def problem_of(node: Node, device: Device, forms: Mapping[str, Form], out: str) -> BiasProblem:
+def problem_of(tasks: Builder, node: Node, out: str) -> BiasProblem:
     """`out` is the node's output, or the gradient of that."""
-    form = forms[out]
-    return BiasProblem(device, form.dtype, form.shape, node.settings, forms[node.inputs["y"]].shape[1], place_of(form))
+    form, y = tasks.forms[out], node.inputs["y"]
+    phases = tasks.graph.phases_of(y)
+    return BiasProblem(
+        tasks.known.device, form.dtype, form.shape, node.settings, tasks.forms[y].shape, place_of(form), phases
+    )
 
 
 def forward(tasks: Forward, node: Node) -> None:
-    problem = problem_of(node, tasks.known.device, tasks.forms, node.output)
+    problem = problem_of(tasks, node, node.output)
     writes = {"mask": tasks.if_saved(f"{node.output}.mask"), "out": node.output}
     tasks.task(node, OP, "forward", problem, node.inputs, writes, Shown(OP))
 
@@ -28,7 +27,7 @@ def backward(tasks: Backward, node: Node) -> None:
     """With no activation, the gradient passes through, and is read only for the bias's."""
     y, bias, residual = (node.inputs.get(role) for role in ("y", "bias", "residual"))
     gradient = tasks.complete(node.output, may_be_slice=True)
-    problem = problem_of(node, tasks.known.device, tasks.forms, gradient)
+    problem = problem_of(tasks, node, gradient)
     reads, activates = {"gradient": gradient}, problem.act.name != "none"
     if problem.keeps_mask:
         reads["mask"] = tasks.value(f"{node.output}.mask", problem.mask)

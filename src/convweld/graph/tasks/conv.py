@@ -38,6 +38,10 @@ def _kernels(problem: ConvProblem) -> tuple[str, Any]:
     )
 
 
+def _shown(op: str, node: Node) -> Shown:
+    return Shown(op, node=node.parts[0].output)
+
+
 def _padded_weight(problem: ConvProblem, given: Form, dtype: torch.dtype) -> Form:
     return map_form((problem.weight[0], *given.shape[1:]), dtype)
 
@@ -76,7 +80,7 @@ def forward(tasks: Forward, node: Node) -> None:
     if not known.symbolic and "moments" in stage_of(op, "forward", problem, known.requested_backend).run.buffers:
         tasks.moments[node.output] = f"{node.output}.moments"
     writes = {"y": node.output, "moments": tasks.moments.get(node.output)}
-    tasks.task(node, op, "forward", problem, prepare(tasks, node)._asdict(), writes, Shown(op))
+    tasks.task(node, op, "forward", problem, prepare(tasks, node)._asdict(), writes, _shown(op, node))
 
 
 def normalized(tasks: Forward, node: Node) -> None:
@@ -110,7 +114,7 @@ def _data_gradient(tasks: Backward, node: Node, dy: str, w: str) -> None:
         problem,
         {"dy": dy, "w": w, "onto": onto.name if onto else None},
         {"dx": dx},
-        Shown(op),
+        _shown(op, node),
     )
     tasks.give(node, x, dx)
 
@@ -125,7 +129,7 @@ def backward(tasks: Backward, node: Node) -> None:
             found = tasks.new_gradient(
                 node.inputs["weight"], _padded_weight(problem, tasks.forms[dw], problem.weight_dtype)
             )
-        tasks.task(node, op, "weight_gradient", problem, {"x": x, "dy": dy}, {"dw": found}, Shown(op))
+        tasks.task(node, op, "weight_gradient", problem, {"x": x, "dy": dy}, {"dw": found}, _shown(op, node))
         if found != dw:
             tasks.elementwise(node, "copy_filters", {"x": found}, dw)
     if tasks.needs(node.inputs["x"]):

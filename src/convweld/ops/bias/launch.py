@@ -5,7 +5,7 @@ from typing import Any
 from convweld.ops.bias import kernels
 from convweld.ops.bias.problem import BiasProblem
 from convweld.ops.common.rows import Place, Tiling, tiling
-from convweld.ops.common.sizes import ceil_div
+from convweld.ops.common.sizes import ceil_div, in_three_axes, volume_dividers
 from convweld.ops.norm.kernels.backward import norm_slope_gradient
 from convweld.runtime.launcher import Launch
 from convweld.runtime.memory import map_form, table_form
@@ -16,12 +16,18 @@ _OPERANDS = ("y", "bias", "residual")
 
 def _tiles(problem: BiasProblem) -> Tiling:
     """They cover y, with its padding."""
-    batch, channels, *sides = problem.shape
-    return tiling(problem.device, (batch, problem.y_channels, *sides), 2048, Place(channels), problem.out)
+    return tiling(problem.device, (problem.rows, problem.y_channels), 2048, Place(problem.shape[1]), problem.out)
+
+
+def _grid(problem: BiasProblem) -> dict[str, Any]:
+    """y's sides, and how its phases lie in the output."""
+    sides, (factors, margin) = in_three_axes(problem.y_shape[2:]), problem.phases or ((1,), 0)
+    phases = {"FACTORS": in_three_axes(factors), "MARGINS": in_three_axes([margin] * len(factors), 0)}
+    return dict(zip(("depth", "height", "width"), sides, strict=True)) | volume_dividers(*sides) | phases
 
 
 def _launch(kernel: Any, problem: BiasProblem, tiles: Tiling, **arguments: Any) -> Launch:
-    arguments |= tiles.arguments | {"channels": problem.shape[1], "y_channels": problem.y_channels}
+    arguments |= tiles.arguments | {"channels": problem.shape[1], "y_channels": problem.y_channels} | _grid(problem)
     return Launch(kernel, problem.device, tiles.grid, **arguments, pitch=problem.out.pitch, ACT=tuple(problem.act))
 
 
