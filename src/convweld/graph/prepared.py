@@ -62,7 +62,9 @@ class Prepared:
         self.conformed = tuple((index, forms[value]) for index, value in enumerate(inputs) if value in aligned)
         given = (*inputs, *schedule.scalars, *schedule.sources.values())
         self.forward = Program(schedule.forward, "forward", given, (schedule.output, *schedule.kept), forms, backend)
-        own = self.forward.allocated - {schedule.output} if bundled else set()
+        # Only some back ends allocate a convolution's output, and a checkpoint may run again on another.
+        products = {task.writes.get("y") for task in schedule.forward}
+        own = self.forward.allocated - {schedule.output} - products if bundled else set()
         self._bundles = bundles.gather({value: self.forward.forms[value] for value in schedule.kept if value in own})
         self.forward.bundle(self._bundles)
         self.kept = self._bundles.in_place_of(schedule.kept)
