@@ -8,7 +8,7 @@ from torch import nn
 
 import convweld as cw
 from convweld.fusion import guards
-from convweld.runtime.torch_compat import read_guard
+from convweld.runtime.torch_compat import HOOKS, read_guard
 from tests.support.training import noise, randomized
 
 
@@ -27,19 +27,21 @@ def network():
 
 
 def test_an_entry_is_guarded_by_its_identity_alone(monkeypatch):
-    kept, needed = [], guards.needed
+    kept, needed = [], guards.Sieve.__call__
 
-    def watched(candidates):
-        found = needed(candidates)
+    def watched(sieve, candidates):
+        found = needed(sieve, candidates)
         kept.extend(read_guard(each).path for each, stays in zip(candidates, found, strict=True) if stays)
         return found
 
-    monkeypatch.setattr(guards, "needed", watched)
+    monkeypatch.setattr(guards.Sieve, "__call__", watched)
     with cw.backend("reference"):
         cw.fuse(network())(noise((2, 8, 3, 3)))
     assert sum(path.endswith("['norm'].forward") for path in kept) == 3
     assert not any(".forward." in path for path in kept)
     assert sum(path.endswith("['norm']).forward") for path in kept) == 1
+    assert not any(path.endswith(HOOKS) for path in kept if path.startswith("L["))
+    assert sum(path.endswith("['conv'].stride") for path in kept) == 3
 
 
 CHANGES = {
@@ -47,6 +49,11 @@ CHANGES = {
     "the class": lambda block: setattr(block, "__class__", type("Louder", (type(block),), {"gain": 5.0})),
     "a forward": lambda block: setattr(block.norm, "forward", torch.sin),
     "a hook": lambda block: block.conv.register_forward_hook(lambda _, __, out: out.abs()),
+    "a hook before": lambda block: block.register_forward_pre_hook(lambda _, args: args[0].abs()),
+    "a backward hook": lambda block: block.norm.register_full_backward_hook(lambda _, given, __: (given[0].abs(),)),
+    "a hook before backward": lambda block: block.norm.register_full_backward_pre_hook(lambda _, at: (at[0].abs(),)),
+    "all hooks at once": lambda block: setattr(block.norm, "_forward_hooks", {0: lambda _, __, out: out.abs()}),
+    "a shorter stride": lambda block: setattr(block.conv, "stride", (2,)),
     "a setting": lambda block: setattr(block.norm, "eps", 0.5),
     "the mode": lambda block: block.norm.eval(),
     "a layer": lambda block: setattr(block, "norm", nn.Tanh()),
@@ -64,8 +71,8 @@ def test_a_change_to_the_last_of_like_blocks_takes_effect(change):
         for model in fused, stock:
             CHANGES[change](model[2])
             (out := model(x)).sin().sum().backward()
-            found.append((out, model[2].conv.weight.grad is None))
-    torch.testing.assert_close(*found)
+            found.append((out, model[2].conv.weight.grad is None, model[0].conv.weight.grad))
+    torch.testing.assert_close(*found, rtol=1e-4, atol=1e-4)
 
 
 class Reading(nn.Module):

@@ -203,6 +203,26 @@ def test_guards():
     assert {"L['first']", "L['second']"} in [{guard.path, guard.same_as} for guard in read]
 
 
+def test_a_guard_of_our_own():
+    convert, traces, holds, read = compat.callback_for(lambda module, _: module.forward), [], [True], []
+
+    def callback(*arguments):
+        traces.append(convert(*arguments))
+        compat.add_guard(traces[-1], lambda variables: read.append(variables["scale"]) or holds.pop(), "ours")
+        return traces[-1]
+
+    def function(x, scale):
+        return x * scale
+
+    setattr(callback, compat.BACKEND_OF_CALLBACK, convert)
+    with under(callback):
+        function(ONE, 2), function(ONE, 2)
+    assert len(traces) == 1 and read == [2]
+    with under(callback):
+        function(ONE, 2)  # the guard now raises
+    assert len(traces) == 2
+
+
 def test_real_tensors_in_the_middle_of_a_trace():
     def wrap(run_node):
         def run(tracer, node, args, kwargs, module):

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from convweld.fusion import dynamo, source, true_strides, views
+from convweld.fusion import dynamo, guards, source, true_strides, views
 from convweld.fusion.backend import lower
 from convweld.fusion.graphed.replays import Replays
 from convweld.fusion.observer import Break, scope
@@ -110,7 +110,9 @@ class Capture:
         self._function, self._adopt = for_dynamo(function), adopt
         self.replays = Replays() if options.cuda_graphs else None
         replays: Any = self.replays and weakref.proxy(self.replays)  # Dynamo may keep its back end for ever
-        self._converter = dynamo.converter(partial(lower, channels_last=options.channels_last, replays=replays))
+        self._sieve = guards.Sieve()
+        backend = partial(lower, channels_last=options.channels_last, replays=replays)
+        self._converter = dynamo.converter(backend, self._sieve)
         setattr(self, BACKEND_OF_CALLBACK, self._converter)
         self._is_off = self._converter is None or is_compiled_or_disabled(function)
         self._forwards: dict[Any, Any] = {}
@@ -200,6 +202,7 @@ class Capture:
             before, tracing.is_ours = obstacles(), True
             try:
                 converted = dynamo.convert(self._converter, frame, *arguments)
+                self._sieve.finish(converted)
             except Exception as error:  # the frame will run as written, and raise if the fault is real
                 return _failure_from(error)._replace(source=source.innermost(getattr(error, "real_stack", None) or ()))
             finally:

@@ -44,9 +44,9 @@ _SETTINGS = {
 _copies = itertools.count()
 
 
-def converter(backend: Backend) -> Any:
+def converter(backend: Backend, sieve: guards.Sieve) -> Any:
     """Dynamo's callback, which turns a frame into guarded code. None if Dynamo is turned off, or cannot run here."""
-    return None if os.environ.get("TORCHDYNAMO_DISABLE") == "1" else torch_compat.callback_for(backend, guards.needed)
+    return None if os.environ.get("TORCHDYNAMO_DISABLE") == "1" else torch_compat.callback_for(backend, sieve)
 
 
 def convert(callback: Any, *arguments: Any) -> Any:

@@ -9,7 +9,7 @@ import gc
 import threading
 import warnings
 import weakref
-from collections.abc import Callable, Container, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from functools import cache
 from typing import Any
 
@@ -39,11 +39,15 @@ def _alive() -> list[Pool]:
     return found
 
 
-def acquire(stream: Hashable, holder: object, preferred: Container[Pool]) -> Pool | None:
-    """A pool that is free, until `release` or the holder's end. None if all are taken."""
+def acquire(stream: Hashable, holder: object, preferred: Iterable[Pool]) -> Pool | None:
+    """A pool that is free, until `release` or the holder's end. None if all of the stream's are taken."""
     with _lock:
+        for pool in preferred:
+            if pool.holder() is None:
+                pool.holder = weakref.ref(holder)
+                return pool
         pools = [pool for pool in _alive() if pool.stream == stream]
-        free = sorted((pool for pool in pools if pool.holder() is None), key=lambda pool: pool not in preferred)
+        free = [pool for pool in pools if pool.holder() is None]
         if not free and len(pools) >= MOST_POOLS:
             return None
         if not free:
@@ -68,7 +72,9 @@ def serves(device: torch.device) -> bool:
 
 def stream_of(device: torch.device) -> Hashable | None:
     """None while the user's own capture is under way."""
-    return None if torch.cuda.is_current_stream_capturing() else torch.cuda.current_stream(device)
+    if torch.cuda.is_current_stream_capturing():
+        return None
+    return device, (torch_compat.current_stream or torch.cuda.current_stream)(device.index)
 
 
 def generator(device: torch.device) -> torch.Generator:

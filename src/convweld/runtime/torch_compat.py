@@ -236,6 +236,8 @@ class Guard(NamedTuple):
     check: tuple[str, str]  # its kind and arguments
     fixes_class: bool
     fixes_identity: bool
+    fixes_value: bool
+    fixes_length: bool
     class_of: str  # if the path goes through a `type(…)`, what is between the brackets
     same_as: str  # the path of what the value must be identical to, if it is such a guard
 
@@ -248,8 +250,14 @@ def read_guard(candidate: Any) -> Guard:
         source = getattr(source, "base", None)
     return Guard(
         guard.name, candidate.value, (kinds[0], repr(arguments) if source else ""), kinds[0] == "TYPE_MATCH",
-        "ID_MATCH" in kinds, source.base.name if source else "", getattr(arguments.get("source_b"), "name", ""),
+        "ID_MATCH" in kinds, "EQUALS_MATCH" in kinds, kinds[0] == "SEQUENCE_LENGTH",
+        source.base.name if source else "", getattr(arguments.get("source_b"), "name", ""),
     )  # fmt: skip
+
+
+def add_guard(converted: Any, holds: Callable[[Any], bool], description: str) -> None:
+    """To what a callback returned. `holds` is given the frame's variables, after all other guards have passed."""
+    converted.guarded_code.guard_manager.root.add_epilogue_lambda_guard(holds, [description], None)
 
 
 def is_compiled_or_disabled(function: Any) -> bool:

@@ -146,11 +146,13 @@ class Recording:
 
     def replay_forward(self, args: Sequence[Any]) -> tuple[list[Any], list[Tensor]]:
         """The outputs, and what `buffers_before` takes."""
-        with torch.no_grad(), torch.cuda.device(self.device.index if self.device.type == "cuda" else -1):
-            for index, target in self._targets:
-                target.copy_(args[index])
-            self._forward_graph.replay()
-            copies = self._copies()
+        if self.device.type == "cuda" and torch_compat.current_device() != self.device.index:
+            with torch.cuda.device(self.device):
+                return self.replay_forward(args)
+        for index, target in self._targets:
+            target.copy_(args[index].detach() if args[index].requires_grad else args[index])
+        self._forward_graph.replay()
+        copies = self._copies()
         increment_version(list(map(args.__getitem__, self._advanced)))
         state.context.note(*self._forward_calls)
         outputs = list(self._constants)
