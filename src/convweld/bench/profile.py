@@ -17,12 +17,12 @@ _KINDS = {
     "Our convolutions, forward, with their epilogues": r"^(conv|pointwise)_(forward|normalized|pack)",
     "Our weight gradients": r"^conv_weight_gradient",
     "Our data gradients, Gram layers' included": r"^(conv|pointwise|fold)_data_gradient",
-    "cuDNN: the 3×3 convolutions, all three passes": r"cudnn|fprop|dgrad|wgrad",
+    "cuDNN and cuBLAS: 3×3 and wide 1×1 layers, all three passes": r"cudnn|fprop|dgrad|wgrad|nvjet|gemm",
     "Norms, backward: sums and input gradients": r"^norm_(gradient_sums|input_gradient|mask_gradient)",
     "Norms, forward: moments and application": r"^norm_(moments|apply)",
     "The stem's norm and max-pool, both ways": r"^norm_pool",
     "Gram layers' covariances and small products": r"^fold_",
-    "Finalizes, casts, the head and the optimizer": r"",
+    "Finalizes, casts, the loss and the optimizer": r"",
 }
 
 
