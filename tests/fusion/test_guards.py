@@ -71,8 +71,10 @@ def test_a_change_to_the_last_of_like_blocks_takes_effect(change):
         for model in fused, stock:
             CHANGES[change](model[2])
             (out := model(x)).sin().sum().backward()
-            found.append((out, model[2].conv.weight.grad is None, model[0].conv.weight.grad))
-    torch.testing.assert_close(*found, rtol=1e-4, atol=1e-4)
+            found.append((out, model[2].conv.weight.grad is None))
+    torch.testing.assert_close(*found)
+    # Backward hooks show only here. This gradient has been through three norms' sums.
+    torch.testing.assert_close(fused[0].conv.weight.grad, stock[0].conv.weight.grad, rtol=1e-4, atol=1e-4)
 
 
 class Reading(nn.Module):
