@@ -10,6 +10,7 @@ from torch.nn.utils import parametrize
 
 from convweld.fusion.observer import Observer
 from convweld.fusion.recognize import has_own_kernel, is_convolution, is_norm, kind_of
+from convweld.fusion.transposed import runs_in_phases
 from convweld.nn._layers import is_watched
 from convweld.runtime.torch_compat import children, has_global_hooks
 
@@ -49,8 +50,8 @@ def _why_stock(module: nn.Module, is_traced: bool) -> str:
     if not is_traced:
         return NOT_CALLED
     if is_convolution(module):
-        overlaps = module.transposed and module.kernel_size != module.stride
-        return "a transposed convolution stays with the vendor" if overlaps else "no fused norm follows it"
+        is_vendors = module.transposed and not runs_in_phases(vars(module)["kernel_size"], vars(module))
+        return "a transposed convolution stays with the vendor" if is_vendors else "no fused norm follows it"
     return "it joins no fused layer"
 
 

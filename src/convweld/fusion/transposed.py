@@ -1,6 +1,8 @@
 """A transposed convolution's bias can join what follows it. So can the rest of it, if its window is its stride."""
 
 import math
+from collections.abc import Mapping
+from typing import Any
 
 from torch import fx
 
@@ -15,16 +17,20 @@ from convweld.ops.phases.problem import Phases
 _PARAMETERS = {"weight": None, "bias": None, "stride": 1, "padding": 0, "output_padding": 0, "groups": 1, "dilation": 1}
 
 
+def runs_in_phases(taps: tuple[int, ...], settings: Mapping[str, Any]) -> bool:
+    """The settings are a call's arguments or a module's attributes, which have the same names."""
+    axes = len(taps)
+    window = [per_axis(settings[name], axes) for name in ("stride", "padding", "output_padding", "dilation")]
+    return settings["groups"] == 1 and window == [taps, (0,) * axes, (0,) * axes, (1,) * axes] and math.prod(taps) > 1
+
+
 def reading(node: fx.Node) -> Reading | None:
-    given, axes = calls.bound(node, _PARAMETERS), example(node).dim() - 2
-    if not given or given["bias"] is not None or len(node.all_input_nodes) != 2 or given["groups"] != 1:
+    given = calls.bound(node, _PARAMETERS)
+    if not given or given["bias"] is not None or len(node.all_input_nodes) != 2 or not is_map(given["weight"]):
         return None
-    if not is_map(given["weight"]):
-        return None
-    taps = tuple(example(given["weight"]).shape[2:])
-    settings = [per_axis(given[name], axes) for name in ("stride", "padding", "output_padding", "dilation")]
-    is_fixed = all(type(size) is int for size in example(given["weight"]).shape) and len(taps) == axes
-    if not is_fixed or settings != [taps, (0,) * axes, (0,) * axes, (1,) * axes] or math.prod(taps) == 1:
+    shape = example(given["weight"]).shape
+    is_fixed = all(type(size) is int for size in shape) and len(shape) == example(node).dim()
+    if not is_fixed or not runs_in_phases(taps := tuple(shape[2:]), given):
         return None
     return Reading("transposed", Phases(taps), {"x": node.args[0], "weight": given["weight"]})
 

@@ -90,6 +90,7 @@ def test_other_transposed_convolutions_stay_with_the_vendor(options):
     model = decoder(nn.ConvTranspose2d(8, 8, **{"kernel_size": 2, "stride": 2} | options))
     assert_step_conforms(model, *inputs_for(model, 3, 4))
     assert layers_in_phases() == 0
+    assert "a transposed convolution stays with the vendor" in str(cw.explain(model, *inputs_for(model, 3, 4)))
 
 
 class ToSize(nn.Conv2d):
