@@ -100,6 +100,7 @@ def test_help(convweld, command, words):
         pytest.param("bench --graph", "--graph needs a GPU", marks=without_gpu),
         pytest.param("bench softmax --quick", "needs a GPU", marks=without_gpu),
         pytest.param("bench group-norm", "needs a GPU", marks=without_gpu),
+        pytest.param("bench convolution", "needs a GPU", marks=without_gpu),
         pytest.param("bench depthwise", "needs a GPU", marks=without_gpu),
     ],
 )
@@ -253,7 +254,7 @@ def test_bench_fails_when_its_check_does(convweld, monkeypatch):
     assert "convweld: failed the check" in convweld(f"bench {TINY} --peers none --seconds 0", status=1).err
 
 
-@pytest.mark.parametrize("name", ["softmax", "depthwise", "cross-entropy", "group-norm"])
+@pytest.mark.parametrize("name", ["softmax", "depthwise", "cross-entropy", "group-norm", "convolution"])
 def test_an_op_suite_is_run_saved_and_shown(convweld, monkeypatch, name):
     suite = SimpleNamespace(
         run=lambda command, quick=False: results.report(name.replace("-", "_"), command, [{"quick": quick}]),

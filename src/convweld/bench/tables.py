@@ -14,6 +14,7 @@ _SUITES = (
     "softmax",
     "cross_entropy",
     "group_norm",
+    "convolution",
     "depthwise",
     "depthwise_3d",
     "depthwise_sweep",

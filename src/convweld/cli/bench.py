@@ -106,6 +106,12 @@ def group_norm(quick: Quick = False, out: Out = None) -> None:
 
 
 @app.command()
+def convolution(quick: Quick = False, out: Out = None) -> None:
+    """Time narrow, dilated and grouped convolutions beside cuDNN. Needs a GPU."""
+    _run_op_suite("convolution", quick, out)
+
+
+@app.command()
 def depthwise(quick: Quick = False, out: Out = None) -> None:
     """Time depthwise convolution. Needs a GPU."""
     _run_op_suite("depthwise", quick, out)
