@@ -101,6 +101,22 @@ def test_the_rest_goes_to_the_vendor(change, reason):
         assert stage.call.backend == "vendor" and reason in stage.call.reason
 
 
+@pytest.mark.parametrize(
+    ("batch", "group", "moments", "theirs"),
+    [
+        (64, 8, True, {"forward", "weight_gradient"}),
+        (8, 8, True, set()),
+        (64, 32, True, set()),
+        (64, 32, False, {"forward"}),
+        (64, 4, False, set()),
+    ],
+)
+def test_the_vendor_takes_the_passes_of_a_large_strided_layer_that_it_wins(batch, group, moments, theirs):
+    problem = replace(grouped((batch, 256, 56, 56), group, 2, device=DEVICES["sm_90"]), moments=moments)
+    backends = [stage.call.backend for stage in plan_passes(problem, None)[1:]]
+    assert backends == ["vendor" if stage in theirs else "triton" for stage in STAGES]
+
+
 @on_hopper
 @pytest.mark.parametrize(("group", "stride"), [(8, 1), (24, 2)])
 @pytest.mark.parametrize("stage", STAGES)

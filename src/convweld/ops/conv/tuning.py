@@ -82,7 +82,7 @@ def _grouped_trial(problem: ConvProblem, stage: str) -> Trial:
         with_merged_moments,
         rounding(problem.dtype, problem.tf32),
         _theirs(problem, stage) if _has_vendor(problem) else None,
-        bool(grouped_configs.vendor_advantages(problem)),
+        bool(grouped_configs.vendor_advantages(problem, stage)),
         grouped_choice.KERNELS,
     )
 

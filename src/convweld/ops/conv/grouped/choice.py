@@ -18,5 +18,5 @@ def tile(problem: ConvProblem, stage: str) -> configs.Tile:
 
 def vendor_advantages(stage: str, problem: ConvProblem) -> list[str]:
     if (found := tuned.stored(key(problem, stage))) is None:
-        return configs.vendor_advantages(problem)
+        return configs.vendor_advantages(problem, stage)
     return ["tuning found the vendor faster"] if found.backend == "vendor" else []

@@ -8,6 +8,7 @@ from convweld.ops.conv.problem import ConvProblem
 
 _WIDEST = 64  # nine square matrices of this side take a third of the shared memory
 _FEWEST_STEPS = 6  # a shorter program would spend more on its weights than on its pixels
+_VENDOR_ELEMENTS = 2**25  # of the input
 
 
 class Tile(NamedTuple):
@@ -50,8 +51,15 @@ def refusals(problem: ConvProblem) -> list[str]:
     return [f"grouped convolution {fault}" for fault, applies in faults.items() if applies][:1]
 
 
-def vendor_advantages(problem: ConvProblem) -> list[str]:
-    return ["the vendor is faster on groups this wide"] if problem.weight[1] == _WIDEST else []
+def vendor_advantages(problem: ConvProblem, stage: str) -> list[str]:
+    """Measured on Hopper. A strided layer must be large, or the vendor's call would cost the host what it saves."""
+    if (group := problem.weight[1]) == _WIDEST:
+        return ["the vendor is faster on groups this wide"]
+    is_large = problem.stride == (2, 2) and math.prod(problem.input) >= _VENDOR_ELEMENTS
+    # Our forward makes up for groups of 32 only by taking the norm's statistics.
+    widths = (8, 16, 32) if stage == "forward" and not problem.moments else (8, 16)
+    wins = is_large and stage != "data_gradient" and group in widths
+    return ["the vendor is faster on large strided layers with such groups"] * wins
 
 
 def usual_tile(problem: ConvProblem, stage: str) -> Tile:
