@@ -121,7 +121,7 @@ def _streamed_columns(problem: Problem, geometry: Geometry, access: Access) -> C
     is_wide = access.vector == access.row_align == 8 and geometry.inner >= 128
     fills_the_gpu = geometry.rows >= 1024 * problem.device.processors and problem.device.warp_size == 32
     takes = problem.reduces and 64 < geometry.length <= 256 and is_wide and fills_the_gpu
-    return Config("streamed", 128, 2, 8, 32) if takes else None
+    return Config("streamed", 128, 2, 5, 32) if takes else None
 
 
 def _long_rows(problem: Problem, geometry: Geometry, access: Access) -> Config:
