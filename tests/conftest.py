@@ -19,6 +19,11 @@ if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 
 
+def pytest_collectstart():
+    # Models that a file builds as it is imported draw their weights before any fixture runs.
+    torch.manual_seed(0)
+
+
 def pytest_collection_modifyitems(items):
     # Compiling for a target takes up to a minute. Left to the end, it would keep every other worker idle.
     items.sort(key=lambda item: not item.name.startswith(("test_kernels_compile", "test_compiles")))

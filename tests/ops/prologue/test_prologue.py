@@ -108,7 +108,12 @@ class Shared(nn.Sequential):
 
 @pytest.mark.parametrize(
     "model",
-    [Shared(*layer(24, 24)), layer(act=nn.PReLU), nn.Sequential(nn.GroupNorm(2, 24), *layer()[1:]), layer().eval()],
+    [
+        Shared(*layer(24, 24)),
+        layer(act=lambda: nn.PReLU(24)),  # on a lone slope's gradient, stock can be nearly exact by chance
+        nn.Sequential(nn.GroupNorm(2, 24), *layer()[1:]),
+        layer().eval(),
+    ],
     ids=["a second reader", "PReLU", "group norm", "frozen statistics"],
 )
 def test_what_it_leaves_alone(always_prologue, model):
