@@ -106,8 +106,9 @@ def test_the_rest_goes_to_the_vendor(change, reason):
     [
         (64, 8, True, {"forward", "weight_gradient"}),
         (8, 8, True, set()),
-        (64, 32, True, set()),
-        (64, 32, False, {"forward"}),
+        (64, 32, True, {"weight_gradient"}),
+        (64, 32, False, {"forward", "weight_gradient"}),
+        (8, 32, False, set()),
         (64, 4, False, set()),
     ],
 )

@@ -57,7 +57,7 @@ def vendor_advantages(problem: ConvProblem, stage: str) -> list[str]:
         return ["the vendor is faster on groups this wide"]
     is_large = problem.stride == (2, 2) and math.prod(problem.input) >= _VENDOR_ELEMENTS
     # Our forward makes up for groups of 32 only by taking the norm's statistics.
-    widths = (8, 16, 32) if stage == "forward" and not problem.moments else (8, 16)
+    widths = (8, 16) if stage == "forward" and problem.moments else (8, 16, 32)
     wins = is_large and stage != "data_gradient" and group in widths
     return ["the vendor is faster on large strided layers with such groups"] * wins
 
