@@ -249,6 +249,8 @@ def test_diffusers_blocks_are_one_graph_with_no_copy_for_their_shortcut():
     blocks = pytest.importorskip("diffusers.models.unets.unet_2d_blocks")
     options = {"resnet_groups": 4, "add_downsample": False, "attention_head_dim": 16}
     model = nn.Sequential(nn.Conv2d(3, 8, 1), blocks.AttnDownEncoderBlock2D(8, 16, **options))
+    # Softmax cancels the keys' bias. Its gradient is rounding in stock's attention, and varies threefold by chance.
+    model[1].attentions[0].to_k.bias = None
     x = feature_map(2, 3, 4, 4, channels_last=False)
     calls = assert_step_conforms(randomized(model), x, pooled=[n for n, _ in model.named_parameters() if "bias" in n])
     assert_ours(calls, "group_norm")
