@@ -1,3 +1,5 @@
+import sys
+
 import pytest
 import torch
 from torch import nn
@@ -38,6 +40,14 @@ def test_a_difference_from_stock_is_a_fault(monkeypatch, spoil, fault):
 def test_names_are_checked_before_any_model_runs():
     with pytest.raises(SetupError, match="unknown model 'zzz'"):
         coverage.run("a command", ["resnet18", "zzz"], log=pytest.fail)
+
+
+def test_the_whole_sweep_names_a_missing_package_before_any_model_runs(monkeypatch):
+    for module in ("transformers", "diffusers", "monai"):
+        monkeypatch.setitem(sys.modules, module, object())
+    monkeypatch.setitem(sys.modules, "dynamic_network_architectures", None)
+    with pytest.raises(SetupError, match="`nnunet` extra"):
+        coverage.run("a command", log=pytest.fail)
 
 
 def test_an_audio_network_runs_on_waveforms():

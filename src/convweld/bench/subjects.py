@@ -13,6 +13,8 @@ from convweld.bench.subject import BATCH, SIDE, Subject
 from convweld.fusion.recognize import is_norm
 
 _MOST_PARAMETERS = 150e6  # two copies with their gradients, in float64, take 32 bytes a parameter
+# The other packages of the sweep are imported when the zoo looks up a name.
+_EXTRAS = {"transformers": "bench", "diffusers": "bench", "monai": "bench", "dynamic_network_architectures": "nnunet"}
 _TIMM = (
     "convmixer_768_32", "convnext_atto", "cspresnet50", "darknet53", "densenet121", "dla34", "dpn68", "ecaresnet26t",
     "edgenext_xx_small", "efficientnet_b0", "efficientvit_b0", "fastvit_t8", "ghostnet_050", "ghostnetv2_100",
@@ -118,9 +120,11 @@ def _is_small(name: str) -> bool:
 
 
 def named(names: Sequence[str]) -> list[Subject]:
-    """With no names, the whole sweep. An unknown name raises."""
+    """With no names, the whole sweep. An unknown name raises, and so does a package that the whole sweep lacks."""
     others = {subject.name: subject for subject in _OTHERS}
     if not names:
+        for module, extra in _EXTRAS.items():
+            require(module, extra=extra)
         models = require("torchvision").models
         names = [*filter(_is_small, models.list_models(module=models)), *others, *_SEGMENTERS]
         for package, members in ("timm", _TIMM), ("smp", _SMP), ("ultralytics", _YOLO):
